@@ -63,9 +63,9 @@ def interrupt(arguments, when):
 
 
 def test_it_stops_a_compile_and_its_workers_and_keeps_the_old_file(command, monkeypatch, tmp_path):
-    monkeypatch.setenv("TENSORKILN_COMPILE_JOBS", "2")
+    monkeypatch.setenv("TENSORKILN_COMPILE_JOBS", "5")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    Path("m.mlir").write_text(many_kernels(*["sine"] * 300))
+    Path("m.mlir").write_text(many_kernels(*["sine"] * 600))
     Path("m.kiln").write_text("old")
 
     def a_worker_runs(leader):

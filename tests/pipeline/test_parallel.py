@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import pickle
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.pipeline import keys, parallel, workers
 from tensorkiln.pipeline.jobs import Job
+from tensorkiln.toolchain import llvm
 from tests.support.caching import check, counts, program, python
 from tests.support.workers import done_by_workers, insist_on_workers
 
@@ -51,8 +53,12 @@ def test_workers_give_the_same_file_and_are_used_again(expected, tmp_path, monke
 def test_workers_start_only_when_they_pay(monkeypatch):
     asked = []
     monkeypatch.setattr(workers.POOL, "grow", asked.append)
-    tk.compile(program(*OPS), cache=False)
-    assert set(asked) == {0}
+    monkeypatch.setattr(parallel, "_START_SECONDS", 0.05)
+    tk.compile(program(*OPS * 5), "cpu", cache=False)
+    assert asked == []  # One helper is a thread.
+    monkeypatch.setenv("TENSORKILN_COMPILE_JOBS", "5")
+    tk.compile(program(*OPS, "sign"), cache=False)
+    assert not any(asked)
     tk.compile(program(*OPS * 5), "cpu", cache=False)
     assert max(asked) == 1
     asked.clear()
@@ -60,6 +66,26 @@ def test_workers_start_only_when_they_pay(monkeypatch):
     monkeypatch.setattr(parallel, "workers_worth_starting", lambda seconds: 8)
     tk.compile(program(*OPS), cache=False)
     assert asked == []
+
+
+def test_back_ends_run_at_once_in_threads_and_give_the_same_file(expected, monkeypatch):
+    emit, both, arrivals = llvm._unlocked_emit(), threading.Barrier(2, timeout=120), itertools.count()
+
+    def meet(*arguments):
+        if next(arrivals) < 2:
+            both.wait()
+        return emit(*arguments)
+
+    monkeypatch.setattr(llvm, "_unlocked_emit", lambda: meet)
+    assert tk.compile(program(*OPS), cache=False).to_bytes() == expected
+
+
+def test_the_caller_does_the_work_if_no_thread_can_start(expected, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert tk.compile(program(*OPS), cache=False).to_bytes() == expected
 
 
 UNGUARDED = """
@@ -144,6 +170,7 @@ def test_a_worker_of_another_version_does_no_work(expected, monkeypatch):
 @pytest.mark.parametrize("fault", ["absent", "exits", "embedded"])
 def test_workers_that_cannot_start_are_done_without(expected, tmp_path, monkeypatch, fault):
     monkeypatch.setattr(parallel, "workers_worth_starting", lambda seconds: 1)
+    monkeypatch.setattr(parallel, "_MOST_THREADS", 0)
     monkeypatch.setattr(workers, "_SCRIPT", "raise SystemExit(1)")
     if fault != "exits":
         monkeypatch.setattr(sys, "executable", str(tmp_path / "python") if fault == "absent" else "")
@@ -195,30 +222,39 @@ def test_threads_compile_at_once_into_one_cache(expected, tmp_path):
 
 
 FORKS_WHILE_COMPILING = """
-import os, signal, threading, time
+import os, signal, sys, threading, time
 import tensorkiln as tk
 from tensorkiln.toolchain import llvm
 from tests.support.caching import program
 
 tk.compile(program("abs"), cache=False)
-prepare, inside = llvm._prepare, threading.Event()
+step = llvm._prepare if sys.argv[1] == "locked" else llvm._unlocked_emit()
+inside, left = threading.Event(), threading.Event()
 
 def linger(*arguments):
     if not inside.is_set():
         inside.set()
         time.sleep(0.3)
-    return prepare(*arguments)
+        left.set()
+    return step(*arguments)
 
-llvm._prepare = linger
+if sys.argv[1] == "locked":
+    llvm._prepare = linger
+else:
+    llvm._unlocked_emit = lambda: linger
 threading.Thread(target=lambda: tk.compile(program("floor"), cache=False)).start()
 inside.wait()
 if not os.fork():
     signal.alarm(60)
+    assert left.is_set()
     tk.compile(program("ceil"), cache=False)
     os._exit(0)
 assert os.wait()[1] == 0
 """
 
 
-def test_a_child_that_was_forked_during_a_compile_can_compile():
-    subprocess.run([sys.executable, "-c", FORKS_WHILE_COMPILING], cwd=Path(__file__).parents[2], check=True)
+@pytest.mark.parametrize("step", ["locked", "back end"])
+def test_a_child_that_was_forked_during_a_compile_can_compile(step):
+    subprocess.run(
+        [sys.executable, "-c", FORKS_WHILE_COMPILING, step], cwd=Path(__file__).parents[2], check=True
+    )

@@ -22,6 +22,7 @@ def insist_on_workers(set_attribute=setattr):
     pool.submit = submit
     set_attribute(workers, "POOL", pool)
     set_attribute(parallel, "workers_worth_starting", lambda seconds: 1)
+    set_attribute(parallel, "_MOST_THREADS", 0)
     set_attribute(Job, "run", run)
     return futures
 

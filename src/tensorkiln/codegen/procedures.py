@@ -61,6 +61,10 @@ def used_registers(body: Block) -> set[Register]:
     return used
 
 
+def _has_loop(block: Block) -> bool:
+    return any(x.op == "for" or any(map(_has_loop, x.blocks)) for x in block.instructions)
+
+
 class Emitter:
     """Writes one function. Those of a GPU build on it."""
 
@@ -183,8 +187,13 @@ class Emitter:
         f.lines += [""] * len(body.parameters)
         self.names.update({parameter: f.fresh("%v") for parameter in body.parameters})
         marker = f.lines[phis] = f"; {head}"
+        trip = self.names[counter := body.parameters[0]]
+        if isinstance(self.target, CpuTarget) and _has_loop(body):
+            # LLVM reduces strength only in innermost loops, but would analyse the others' counters too.
+            self.names[counter] = f.let(f"freeze {type} {trip}")
         results = self.block(body)
-        following = f.let(f"add nuw nsw {type} {self.names[body.parameters[0]]}, 1")
+        self.names[counter] = trip
+        following = f.let(f"add nuw nsw {type} {trip}, 1")
         f.do(f"br i1 {f.let(f'icmp slt {type} {following}, {stop}')}, label %{head}, label %{after}")
         latch, phis = f.block, f.lines.index(marker, phis)
         for number, (x, first, later) in enumerate(

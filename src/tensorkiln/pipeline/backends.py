@@ -6,7 +6,7 @@ The compiler proper is imported inside the functions, so that a cached program l
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -104,9 +104,23 @@ def compile_text(
     return compile_module(module, user, target, as_assembly=as_assembly)
 
 
+def compile_cpu_hosts(plan: Plan, selection: Selection, remember: Remember) -> dict[CpuTarget, bytes]:
+    """The host program of each CPU target, which needs only the names of the kernels."""
+    from tensorkiln.codegen.host import emit_host
+
+    cpus = [target for target in selection.targets if isinstance(target, CpuTarget)]
+    text = emit_host(plan, _symbols(plan)) if cpus else ""
+    return {cpu: _compile_host(text, cpu, cpu, remember) for cpu in cpus}
+
+
+def _symbols(plan: Plan) -> dict[str, str]:
+    return {kernel.fingerprint: symbol_of(kernel) for kernel in plan.kernels()}
+
+
 def assemble_variants(
     plan: Plan,
     selection: Selection,
+    cpu_hosts: Mapping[CpuTarget, bytes],
     codes: Mapping[Target, Mapping[str, KernelCode]],
     objects_of: Callable[[Target], Sequence[LinkedObject]],
     remember: Remember,
@@ -116,14 +130,13 @@ def assemble_variants(
     from tensorkiln.pipeline.work import list_work
     from tensorkiln.toolchain.linker import link_library
 
-    work = list_work(plan)
-    symbols = {kernel.fingerprint: symbol_of(kernel) for kernel in plan.kernels()}
+    work, symbols = list_work(plan), _symbols(plan)
 
-    def variant(target: Target, cpu: CpuTarget, host: str, kernels: Iterable[bytes] = ()) -> Variant:
-        inputs = [cpu.name.encode(), host.encode()]
-        objects = [remember("host", target, inputs, partial(_compile_host, host, cpu)), *kernels]
+    def variant(target: Target, cpu: CpuTarget, objects: list[bytes]) -> Variant:
         if plan.broadcasting:
-            objects.append(remember("broadcast", target, inputs[:1], partial(_compile_broadcast, cpu)))
+            objects.append(
+                remember("broadcast", target, [cpu.name.encode()], partial(_compile_broadcast, cpu))
+            )
         return Variant(
             target=target.name,
             architecture=cpu.architecture,
@@ -137,22 +150,20 @@ def assemble_variants(
             work=work,
         )
 
-    cpus = [target for target in selection.targets if isinstance(target, CpuTarget)]
-    host = emit_host(plan, symbols) if cpus else ""
     variants = [
         replace(
-            variant(cpu, cpu, host, (code.binary for code in codes[cpu].values())),
+            variant(cpu, cpu, [host, *(code.binary for code in codes[cpu].values())]),
             objects=tuple(objects_of(cpu)),
         )
-        for cpu in cpus
+        for cpu, host in cpu_hosts.items()
     ]
-    if len(cpus) < len(selection.targets):
+    if len(cpu_hosts) < len(selection.targets):
         from tensorkiln.pipeline.gpu_images import build_images
         from tensorkiln.pipeline.selection import compiled_as
 
         for image in build_images(selection, codes, remember):
-            host = emit_host(plan, symbols, image.launchers)
-            launching = (variant(compiled_as(image.targets[0]), cpu, host) for cpu in image.hosts)
+            text, gpu = emit_host(plan, symbols, image.launchers), compiled_as(image.targets[0])
+            launching = (variant(gpu, cpu, [_compile_host(text, gpu, cpu, remember)]) for cpu in image.hosts)
             listed = tuple(dict.fromkeys(x for target in image.targets for x in objects_of(target)))
             variants += [
                 replace(x, target=image.label, imports=abi.GPU_IMPORTS, device=image.device, objects=listed)
@@ -168,7 +179,7 @@ def _compile_broadcast(target: CpuTarget) -> bytes:
     return compile_freestanding(target.triple, "-Os", "-c", SOURCE)
 
 
-def _compile_host(text: str, target: CpuTarget) -> bytes:
+def _compile_host(text: str, target: Target, cpu: CpuTarget, remember: Remember) -> bytes:
     from tensorkiln.toolchain.llvm import compile_object
 
-    return compile_object(text, target)
+    return remember("host", target, [cpu.name.encode(), text.encode()], partial(compile_object, text, cpu))

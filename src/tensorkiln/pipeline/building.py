@@ -20,7 +20,7 @@ from tensorkiln.ir.broadcasting import Broadcasting
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.plan import Plan
 from tensorkiln.ir.printing import print_program
-from tensorkiln.pipeline.backends import KernelCode, Target, assemble_variants
+from tensorkiln.pipeline.backends import KernelCode, Target, assemble_variants, compile_cpu_hosts
 from tensorkiln.pipeline.caching import NoCaching
 from tensorkiln.pipeline.dumping import dump_code
 from tensorkiln.pipeline.jobs import Job
@@ -63,13 +63,18 @@ def build_planned(
     if dump_dir:
         for own, target in {tuple(own): target for target, own in jobs.items()}.items():
             dump_code(dump_dir, plan, own, target)
+    distinct, hosts = list(dict.fromkeys(chain.from_iterable(jobs.values()))), {}
+
+    def compile_hosts() -> None:
+        hosts.update(compile_cpu_hosts(plan, selection, caching.remember))
+
     with linker_started():
-        found = _run(list(dict.fromkeys(chain.from_iterable(jobs.values()))), caching, executor, progress)
+        found = _run(distinct, caching, executor, progress, compile_hosts)
         codes = {
             target: {job.kernel.fingerprint: user.finish(job, target, found[job]) for job in own}
             for target, own in jobs.items()
         }
-        variants = assemble_variants(plan, selection, codes, user.objects, caching.remember)
+        variants = assemble_variants(plan, selection, hosts, codes, user.objects, caching.remember)
     return Artifact(program.signature, print_program(program), _constants(plan), variants, user.options.ftz)
 
 
@@ -106,10 +111,14 @@ def _list_jobs(plan: Plan, targets: Sequence[Target], user: UserParts) -> dict[T
 
 
 def _run(
-    jobs: Sequence[Job], caching: NoCaching, executor: Executor | None, progress: Progress | None
+    jobs: Sequence[Job],
+    caching: NoCaching,
+    executor: Executor | None,
+    progress: Progress | None,
+    meanwhile: Callable[[], None],
 ) -> dict[Job, KernelCode]:
     found = caching.find_kernels(jobs)
-    with closing(run_jobs([job for job in jobs if job not in found], executor)) as results:
+    with closing(run_jobs([job for job in jobs if job not in found], executor, meanwhile)) as results:
         for job, code in results:
             caching.keep_kernel(job, code)  # At once, so that an interrupted compile loses nothing.
             found[job] = code

@@ -29,9 +29,12 @@ class Job:
 
     def run(self) -> KernelCode:
         """It may run in another process, so it reads nothing but its fields."""
-        # Equal text must give equal code, and the text does not say which equal nodes are shared.
-        kernel = replace(self.kernel, stages=tuple(map(_with_equal_nodes_shared, self.kernel.stages)))
-        _, text, launch = lower_kernel(kernel, self.target, self.options)
+        from tensorkiln.toolchain.llvm import LOCK
+
+        with LOCK:  # Threads take turns in Python. Otherwise each call of LLVM would wait to regain the GIL.
+            # Equal text must give equal code, and the text does not say which equal nodes are shared.
+            kernel = replace(self.kernel, stages=tuple(map(_with_equal_nodes_shared, self.kernel.stages)))
+            _, text, launch = lower_kernel(kernel, self.target, self.options)
         return KernelCode(compile_text(text, self.kernel, self.target, self.user), launch)
 
     def to_message(self) -> bytes:

@@ -1,9 +1,8 @@
-"""Decides where kernels compile: here, in our own workers, or on the caller's executor."""
+"""Decides where kernels compile: here, in our own threads and processes, or on the caller's executor."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, Future, as_completed
 
 from tensorkiln.base.errors import CompileError
@@ -13,20 +12,32 @@ from tensorkiln.pipeline.backends import KernelCode
 from tensorkiln.pipeline.jobs import Job, run_message
 from tensorkiln.runtime import _native
 
-# A rough fit on one machine. Only their ratio matters, and slower work corrects it as it goes.
+# A rough fit on one machine. Only their ratio matters.
 _START_SECONDS = 0.3  # Of a worker.
 _KERNEL_SECONDS = 0.008
 _CHARACTER_SECONDS = 15e-6  # Of a kernel's text.
-_MOST_PROCESSES = 16  # Each takes about 100 MB.
+_MOST_JOBS = 16  # A process takes about 100 MB.
+_MOST_THREADS = 3  # Beside the caller. A quarter of a job is Python, so more would only wait for each other.
 
 
-def run_jobs(jobs: Sequence[Job], executor: Executor | None) -> Generator[tuple[Job, KernelCode], None, None]:
-    """Yields results as they come. Closing it cancels what has not started."""
+def run_jobs(
+    jobs: Sequence[Job], executor: Executor | None, meanwhile: Callable[[], None]
+) -> Generator[tuple[Job, KernelCode], None, None]:
+    """Yields results as they come. Closing it cancels what has not started.
+
+    This thread calls `meanwhile` once the jobs are handed out.
+    """
     # The largest go out first, so that no worker is left with a long job at the end.
     ordered = sorted(jobs, key=_estimate, reverse=True)
     futures: dict[Job, Future[KernelCode]] = {}
     try:
-        yield from _here(ordered, futures) if executor is None else _on_executor(ordered, futures, executor)
+        if executor is None:
+            _hand_out(ordered, futures)
+            meanwhile()
+            yield from _here(ordered, futures)
+        else:
+            yield from _on_executor(ordered, futures, executor)
+            meanwhile()
     finally:
         for future in futures.values():
             future.cancel()
@@ -41,27 +52,27 @@ def workers_worth_starting(seconds: float) -> int:
     return max(int(seconds / _START_SECONDS) - 1, 0)
 
 
+def _hand_out(jobs: list[Job], futures: dict[Job, Future[KernelCode]]) -> None:
+    helpers = whole_number("TENSORKILN_COMPILE_JOBS", min(_native.usable_processors(), _MOST_JOBS)) - 1
+    threads = min(helpers, _MOST_THREADS, len(jobs))
+    if (processes := min(helpers, len(jobs) - 1) - threads) > 0:
+        workers.POOL.grow(min(processes, workers_worth_starting(sum(map(_estimate, jobs)) / (threads + 1))))
+    if threads > 0 or (processes > 0 and workers.POOL.size):
+        futures.update((job, workers.POOL.submit(job)) for job in jobs)
+        workers.POOL.help_in_threads(threads)
+
+
 def _here(jobs: list[Job], futures: dict[Job, Future[KernelCode]]) -> Iterator[tuple[Job, KernelCode]]:
-    """Workers take jobs from the front, and this thread from the back. It never waits for one to start."""
-    most = whole_number("TENSORKILN_COMPILE_JOBS", min(_native.usable_processors(), _MOST_PROCESSES)) - 1
-    left, done = sum(map(_estimate, jobs)), 0.0
-    started = time.thread_time()
+    """Helpers take jobs from the front, and this thread from the back. It never waits for one to start."""
     reported = 0
     while len(jobs) > reported:
-        spent = time.thread_time() - started
-        slowness = spent / done if done > _START_SECONDS / 2 else 1  # The first job also loads the tools.
-        if most > 0 and len(jobs) > 1:
-            workers.POOL.grow(min(most, len(jobs) - 1, workers_worth_starting(left * slowness)))
-            if not futures and workers.POOL.size:
-                futures.update((job, workers.POOL.submit(job)) for job in jobs[:-1])
         job = jobs[-1]
         if job in futures and not futures[job].cancel():
             break
         yield jobs.pop(), job.run()
-        left, done = left - _estimate(job), done + _estimate(job)
         while reported < len(jobs) and (first := jobs[reported]) in futures and futures[first].done():
             yield first, _collect(first, futures[first])
-            left, reported = left - _estimate(first), reported + 1
+            reported += 1
     # A worker that went away may have left a job to nobody.
     unclaimed = [job for job in jobs[reported:] if futures[job].cancel()]
     for job in unclaimed:

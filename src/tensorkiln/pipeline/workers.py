@@ -1,4 +1,4 @@
-"""Processes that compile kernels, kept for a little while in case another compile follows.
+"""Threads and processes that compile kernels. The latter stay a while, in case another compile follows.
 
 `multiprocessing` would run the main script again, or fork a process that has threads, and it
 refuses daemons. So each worker is a fresh interpreter, which one thread here feeds.
@@ -90,6 +90,22 @@ class Pool:
         future: Future[KernelCode] = Future()
         self._queue.put((job, future))
         return future
+
+    def help_in_threads(self, count: int) -> None:
+        """Starts threads that do the waiting jobs in this process, and end when there are none."""
+        with suppress(RuntimeError):
+            for _ in range(count):
+                threading.Thread(target=self._do_waiting_jobs, name="tensorkiln-compiler").start()
+
+    def _do_waiting_jobs(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                job, future = self._queue.get_nowait()
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(job.run())
+                    except BaseException:
+                        future.set_exception(DeclinedError())
 
     def _keep_worker(self) -> None:
         from multiprocessing.connection import Pipe

@@ -1,24 +1,39 @@
 """LLVM IR text to machine code."""
 
+import ctypes
 import functools
 import os
 import platform
 import re
 import threading
+from collections import defaultdict
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from tensorkiln.base.targets import CPU_TARGETS, PTX_VERSIONS, CpuTarget, Target
 
-# A target machine is not safe to share between threads.
+# Guards all use of LLVM but the back end, which has a context and a target machine to itself.
 LOCK = threading.RLock()
-# A fork waits its turn, or the child would find LLVM locked by a thread that it does not have.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+_running_back_ends: set[AbstractContextManager[Any]] = set()  # Each holds one of these locks.
+_idle_machines: dict[Target, list[Any]] = defaultdict(list)
 # Version 5 of AMD's code objects loads on more versions of ROCm than LLVM's default does.
 _AMD_FLAGS = (
     '!llvm.module.flags = !{!999999999}\n!999999999 = !{i32 1, !"amdhsa_code_object_version", i32 500}\n'
 )
+
+
+def _wait_for_llvm() -> None:
+    """Or the child of a fork would find LLVM locked by a thread that it does not have."""
+    LOCK.acquire()
+    for running in _running_back_ends:
+        with running:
+            pass
+
+
+os.register_at_fork(before=_wait_for_llvm, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 def llvm_version() -> str:
@@ -54,8 +69,7 @@ def describe_machine(target: Target) -> Machine:
     return Machine("amdgcn-amd-amdhsa", target.processor, tuple(features))
 
 
-@functools.cache
-def _machine(target: Target) -> Any:
+def _new_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, cpu, features = describe_machine(target)
@@ -64,13 +78,16 @@ def _machine(target: Target) -> Any:
     )
 
 
-def parse(text: str, target: Target) -> Any:
+_machine = functools.cache(_new_machine)
+
+
+def parse(text: str, target: Target, context: Any = None) -> Any:
     """The text names no triple and has no module flags. The caller holds `LOCK`."""
     machine = _machine(target)
     if machine.triple.startswith("amdgcn"):
         text += _AMD_FLAGS
     module = llvm.parse_assembly(
-        f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n{text}'
+        f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n{text}', context
     )
     module.name = "tensorkiln"
     module.verify()
@@ -93,7 +110,7 @@ def run_passes(module: Any, target: Target, *names: str) -> None:
 
 def _prepare(text: str, target: Target) -> Any:
     """Our code is already vectorised, unrolled and hoisted, so it needs very few passes."""
-    module = parse(text, target)
+    module = parse(text, target, llvm.create_context())
     run_passes(module, target, "always_inliner", "sroa", "simplify_cfg")
     return module
 
@@ -107,19 +124,46 @@ def _prefix_local_names(module: Any, prefix: str) -> None:
 
 def prepare_text(text: str, target: Target, prefix: str) -> str:
     """All but the back end, which another process runs."""
-    with LOCK:
-        module = _prepare(text, target)
+    with LOCK, _prepare(text, target) as module:
         _prefix_local_names(module, prefix)
         return str(module)
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    with LOCK:
-        return bytes(_machine(target).emit_object(_prepare(text, target)))
+    return _run_back_end(text, target, None)
 
 
 def compile_assembly(text: str, target: Target, prefix: str = "tk") -> str:
-    with LOCK:
-        module = _prepare(text, target)
-        _prefix_local_names(module, prefix)
-        return str(_machine(target).emit_assembly(module))
+    return _run_back_end(text, target, prefix).decode()
+
+
+@functools.cache
+def _unlocked_emit() -> Any:
+    """llvmlite's own function, without the lock that it puts around every call."""
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    library = ctypes.CDLL(ffi.lib._name, handle=ffi.lib._handle)
+    return ctypes.CFUNCTYPE(locked.restype, *locked.argtypes)(("LLVMPY_TargetMachineEmitToMemory", library))
+
+
+def _run_back_end(text: str, target: Target, assembly_prefix: str | None) -> bytes:
+    """Most of a compile's time goes here, and several threads can be here at once."""
+    running, error = threading.Lock(), ffi.OutputString()
+    try:
+        with running:
+            with LOCK:
+                module, idle = _prepare(text, target), _idle_machines[target]
+                if assembly_prefix is not None:
+                    _prefix_local_names(module, assembly_prefix)
+                machine, emit = idle.pop() if idle else _new_machine(target), _unlocked_emit()
+                _running_back_ends.add(running)
+            buffer = emit(machine, module, assembly_prefix is None, error)
+    finally:
+        with LOCK:
+            _running_back_ends.discard(running)
+    with LOCK, module, error:
+        idle.append(machine)
+        if not buffer:
+            raise RuntimeError(str(error))
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
