@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.fusion.expansion import Expander, clamp_start, index_value, offset_of
-from tensorkiln.fusion.storage import is_stack
+from tensorkiln.fusion.storage import is_stack, stacked_parts
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node
 from tensorkiln.ir.index import Index, Shape, strides
@@ -55,7 +56,7 @@ def space_of(node: Node) -> Space:
             kind = Kind.SCAN if isinstance(node.op, g.Scan) else Kind.SORT
             return Space(kind, (*shape[:axis], *shape[axis + 1 :]), (node.operands[0].shape[axis],))
         case g.Concatenate() if is_stack(node):
-            return Space(Kind.MAP, node.operands[0].shape)
+            return Space(Kind.MAP, stacked_parts(node)[0][0].shape)
         case g.Update():
             return Space(Kind.MAP, node.operands[1].shape)
         case g.Scatter():
@@ -103,10 +104,10 @@ def work_of(
             return Work(
                 position, results, elements(0, position), (), expander.region(node.regions[0], compared)
             )
-        case g.Concatenate(axis) if is_stack(node):
-            starts = [number * part.shape[axis] for number, part in enumerate(node.operands)]
-            parts = tuple((*at[:axis], start + at[axis], *at[axis + 1 :]) for start in starts)
-            return Work(at, tuple(expander.element(part, at) for part in node.operands), parts=parts)
+        case g.Concatenate() if is_stack(node):
+            cells = stacked_parts(node)
+            parts = tuple(tuple(map(add, start, at)) for _, start in cells)
+            return Work(at, tuple(expander.element(cell, at) for cell, _ in cells), parts=parts)
         case g.Update():
             target, window, *corner = node.operands
             rooms = [whole - part for whole, part in zip(target.shape, window.shape, strict=True)]

@@ -7,12 +7,13 @@ a register. So anything that would be computed twice is stored, unless it is nea
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from operator import add
 from typing import NamedTuple
 
 from tensorkiln.fusion import policy
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Region, Value
-from tensorkiln.ir.index import estimate, product
+from tensorkiln.ir.index import Index, Shape, estimate, product
 from tensorkiln.ir.opcodes import CALL_COST, OPCODES
 
 # Consumers always inline these, even when something else needs them in memory.
@@ -36,10 +37,29 @@ def is_stack(node: Node) -> bool:
     """Whether a concatenation, if stored, computes its parts together at each point, sharing their work."""
     if not isinstance(node.op, g.Concatenate) or len(node.operands) > policy.STACKED_PARTS:
         return False
-    shape = node.operands[0].shape
-    is_computed = any(isinstance(storage_of(part).op, g.Elementwise) for part in node.operands)
+    parts = [part for part, _ in stacked_parts(node)]
+    shape = parts[0].shape
+    is_computed = any(isinstance(storage_of(part).op, g.Elementwise) for part in parts)
     is_wide = estimate(product(shape[node.op.axis :])) >= policy.STACKED_RUN
-    return is_computed and is_wide and all(part.shape == shape for part in node.operands)
+    return is_computed and is_wide and all(part.shape == shape for part in parts)
+
+
+def stacked_parts(node: Node) -> list[tuple[Value, Shape]]:
+    """The parts of a concatenation, and where each starts. Those of a stack of stacks form a grid."""
+    assert isinstance(node.op, g.Concatenate)
+    axis, parts = node.op.axis, []
+    inner = [x.node for x in node.operands if x.node and isinstance(x.op, g.Concatenate) and x.op.axis > axis]
+    is_grid = (
+        len(inner) == len(node.operands)
+        and sum(len(x.operands) for x in inner) <= policy.STACKED_PARTS
+        and all(map(is_stack, inner))
+    )
+    corner: list[Index] = [0] * node.results[0].rank
+    for number, part in enumerate(node.operands):
+        cells = stacked_parts(inner[number]) if is_grid else [(part, (0,) * part.rank)]
+        parts += [(cell, tuple(map(add, corner, start))) for cell, start in cells]
+        corner[axis] += part.shape[axis]
+    return parts
 
 
 def updated_by(node: Node) -> tuple[Value, ...]:
@@ -171,12 +191,13 @@ class _Chooser:
         if isinstance(node.op, g.Gather):
             self._require(node.operands[0])
         is_stacked = value in self.stored and is_stack(node)
+        operands = [part for part, _ in stacked_parts(node)] if is_stacked else node.operands
         reshapes = (0 if value in self.stored else self.reshapes[value]) + _regroups(value)
         if isinstance(node.op, g.Pad | g.Concatenate) or (
             value in self.overhung and value not in self.stored
         ):
-            self.overhung.update(node.operands)
-        for number, operand in enumerate(node.operands):
+            self.overhung.update(operands)
+        for number, operand in enumerate(operands):
             self.reshapes[operand] = max(self.reshapes[operand], reshapes)
             if isinstance(node.op, g.Elementwise | g.Apply | g.Reshape) or is_stacked:
                 self.uses[operand] |= uses

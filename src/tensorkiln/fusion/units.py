@@ -28,7 +28,8 @@ from tensorkiln.ir.scalar import Expr, walk
 
 class Read(NamedTuple):
     value: Value
-    index: Index | None  # type: ignore[assignment]  # None if it depends on data or may be out of range.
+    index: Index | None  # type: ignore[assignment]  # None if it depends on data.
+    guards: Shape = ()  # Where one is negative, the index may be out of range.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Unit:
         return bool(updated_by(self.node))
 
     def reads_own_point(self, read: Read) -> bool:
-        return read.value.size == self.size and read.index == self.point
+        return read.value.size == self.size and read.index == self.point and not read.guards
 
     def reads_own_row(self, read: Read, rows: Index) -> bool:
         """Whether the read stays in its row when both tensors are cut into that many rows."""
@@ -74,7 +75,11 @@ class Unit:
         own, other = exact_quotient(self.size, rows), exact_quotient(read.value.size, rows)
         if own is None or other is None or read.index is None:
             return False
-        return self.point // own == read.index // other
+        row = self.point // own
+        if not read.guards:
+            return row == read.index // other
+        # If all rows read alike, then a read outside its row would take the first or last out of range.
+        return all(leaves(row).isdisjoint(leaves(x)) for x in (read.index - row * other, *read.guards))
 
 
 def describe(node: Node, stored: set[Value]) -> Unit:
@@ -82,7 +87,7 @@ def describe(node: Node, stored: set[Value]) -> Unit:
     reads: dict[Read, None] = {}
 
     def read(value: Value, index: Index, guards: Shape, offset: Expr | None) -> Expr:
-        reads[Read(value, None if guards or offset is not None else index)] = None
+        reads[Read(value, index if offset is None else None, guards)] = None
         return Expr("load", value.dtype, () if offset is None else (offset,), index)
 
     axes = [Var(f"p{number}", size) for number, size in enumerate(space.parallel)]
@@ -93,7 +98,10 @@ def describe(node: Node, stored: set[Value]) -> Unit:
     batch_axes = _batch_axes(axes, work.inputs) if space.kind is Kind.CONTRACT else None
     last = [axis for axis in axes if axis.extent != 1][-1:]
     strides = (
-        stride_of(x.index, axis) for x in reads for axis in last if x.index and x.value.size != axis.extent
+        stride_of(x.index, axis)
+        for x in reads
+        for axis in last
+        if x.index and not x.guards and x.value.size != axis.extent
     )
     reduces_columns = bool(inner) and batch_axes is None and 1 in strides
     return Unit(node, space, flatten(at, space.parallel), tuple(reads), ops, batch_axes, reduces_columns)

@@ -24,6 +24,9 @@ State: TypeAlias = Sequence[Register]
 # Threads may have small stacks, so larger temporaries go to the workspace.
 _STACK_ITEM_BYTES = 8 * 1024
 _STACK_TOTAL_BYTES = 40 * 1024
+# A load stalls behind a recent store to the same place in another page, so large blocks start out of step.
+_PAGE_BYTES = 4096
+_STAGGER_BYTES = 7 * ALIGNMENT * 4
 
 
 @dataclass(eq=False)
@@ -227,6 +230,8 @@ class LoopsBuilder:
             self._scopes[pointer.depth].block.instructions.append(Instruction("stack", (pointer,), (), count))
             return pointer
         assert all(isinstance(leaf, Symbol) for leaf in leaves(nbytes)), "the size must be known at the start"
+        if isinstance(nbytes, int) and nbytes >= 4 * _PAGE_BYTES:
+            nbytes += (_STAGGER_BYTES - nbytes) % _PAGE_BYTES
         part = "shared" if shared else "private"
         start, self._workspace[part] = self._workspace[part], total((self._workspace[part], nbytes))
         return self.pure("scratch", [self.index(start)], dtype, detail=part, is_pointer=True)

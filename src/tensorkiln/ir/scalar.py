@@ -160,10 +160,10 @@ def table(numbers: Iterable[int | float], dtype: DType, position: Expr) -> Expr:
     return Expr("table", dtype, (position,), tuple(to_bits(number, dtype) for number in numbers))
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Each node once, operands first. It does not recurse, as chains can be thousands long."""
+def walk(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> list[Expr]:
+    """Each node once, operands first, stopping at `known` ones. Chains are too long for recursion."""
     order: list[Expr] = []
-    seen: set[Expr] = set()
+    seen = set(known)
     stack: list[Any] = list(roots)[::-1]  # None lies on a node whose operands are under way.
     while stack:
         node = stack.pop()

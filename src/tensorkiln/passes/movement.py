@@ -40,7 +40,7 @@ def simplify_movement(b: GraphBuilder, op: g.Op, operands: Sequence[Value], shap
         case g.Slice(starts, steps), g.Sort(axis, None) if not any(starts) and set(steps) == {1}:
             return _first_sorted(b, x, axis, shape)
         case g.Concatenate(axis), g.Slice():
-            return _rejoined(operands, axis, shape)
+            return _rejoined(b, operands, axis, shape)
         case g.Pad(), _ if x.size == 0 or splat_of(x) is operands[1]:
             return b.broadcast(operands[1], shape, ())
         case g.Gather(axes), _ if operands[1].size == 1:
@@ -57,16 +57,16 @@ def window_of(b: GraphBuilder, x: Value, starts: Sequence[Index], shape: Shape) 
     return b.slice(x, starts, [start + size for start, size in zip(starts, shape, strict=True)])
 
 
-def _rejoined(parts: Sequence[Value], axis: int, shape: Shape) -> Value | None:
-    """The tensor that the parts are the consecutive slices of."""
-    whole = parts[0].operands[0]
-    start: Index = 0
+def _rejoined(b: GraphBuilder, parts: Sequence[Value], axis: int, shape: Shape) -> Value | None:
+    """Consecutive slices of one tensor, as one."""
+    whole, first = parts[0].operands[0], parts[0].op
+    assert isinstance(first, g.Slice)
+    starts = list(first.starts)
     for part in parts:
-        expected = g.Slice(tuple(start if n == axis else 0 for n in range(len(shape))), (1,) * len(shape))
-        if part.op != expected or part.operands[0] is not whole:
+        if part.op != g.Slice(tuple(starts), (1,) * len(shape)) or part.operands[0] is not whole:
             return None
-        start = start + part.shape[axis]
-    return whole if whole.shape == shape else None
+        starts[axis] += part.shape[axis]
+    return window_of(b, whole, first.starts, shape)
 
 
 def _first_sorted(b: GraphBuilder, x: Value, axis: int, shape: Shape) -> Value | None:

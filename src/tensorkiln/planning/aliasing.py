@@ -1,7 +1,7 @@
 """Which outputs of a kernel may be written over which inputs.
 
 It rests on one promise from every schedule: at each point of a stage, all that the stores' values
-read is read before any store, and no point runs twice.
+read at a store's index is read before any store, and no point runs twice.
 """
 
 from __future__ import annotations

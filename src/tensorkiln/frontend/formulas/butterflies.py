@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.frontend.formulas.tensor import Tensor, complex_from, concatenate, stack
+from tensorkiln.frontend.formulas.tensor import Tensor, complex_from, concatenate
 
 # Larger butterflies no longer fit in registers.
 LARGEST_PRIME = 13
@@ -60,15 +60,16 @@ def _passes(x: Tensor, radices: Sequence[int], sign: int, kept: int) -> Tensor:
     rest, done = math.prod(radices), 1
     for radix, count in zip(radices, [kept, *radices[1:]], strict=True):
         rest //= radix
-        x = x.reshape([outer, done, radix, rest, inner])
-        outputs = _butterfly([x.take(2, digit) for digit in range(radix)], sign)[:count]
+        x = x.reshape([outer, radix, rest, 1, done, 1, inner])
+        outputs = _butterfly([x.take(1, digit) for digit in range(radix)], sign)[:count]
         for digit in range(1, count if rest > 1 else 0):
             outputs[digit] *= table_like(
-                x, roots_of_unity(digit * np.arange(rest), radix * rest, sign)[:, None]
+                x, roots_of_unity(digit * np.arange(rest), radix * rest, sign).reshape([-1, 1, 1, 1, 1])
             )
         # One tensor for all the parts, so that one stage computes them together.
-        data = stored(stack([*(y.real for y in outputs), *(y.imag for y in outputs)], 1))
-        x = complex_from(data.slice(1, 0, count), data.slice(1, count, 2 * count))
+        # A number's parts lie side by side, so that a pass is done with each cache line in one visit.
+        data = stored(concatenate([concatenate([y.real, y.imag], 4) for y in outputs], 2))
+        x = complex_from(data.take(4, 0), data.take(4, 1))
         done *= count
     return x
 

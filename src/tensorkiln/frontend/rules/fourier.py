@@ -182,12 +182,14 @@ def _from_real(x: Tensor) -> Tensor:
     if length % 2 or length <= _LARGEST_MATRIX:
         return _transform(x, -1).slice(1, 0, half + 1)
     packed = _transform(complex_from(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)), -1)
-    packed = concatenate([packed, packed.slice(1, 0, 1)], 1)
-    mirrored, twiddles = (
-        packed.reverse(1).conjugate(),
-        roots_of_unity(np.arange(half + 1), length, -1)[:, None],
-    )
-    return (packed + mirrored) * 0.5 + (packed - mirrored) * table_like(x, -0.5j * twiddles)
+    outer, _, inner = packed.shape
+    if is_at_most(_LANES, inner):  # Wrapping round is then cheaper than a copy.
+        twice = packed.broadcast([outer, 2, half, inner], [0, 2, 3]).reshape([outer, length, inner])
+        packed = twice.slice(1, 0, half + 1)
+    else:
+        packed = concatenate([packed, packed.slice(1, 0, 1)], 1)
+    mirrored, twiddles = packed.reverse(1).conjugate(), roots_of_unity(np.arange(half + 1), length, -1)
+    return (packed + mirrored) * 0.5 + (packed - mirrored) * table_like(x, -0.5j * twiddles[:, None])
 
 
 def _to_real(x: Tensor, length: int) -> Tensor:

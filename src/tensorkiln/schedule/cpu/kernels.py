@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
@@ -11,11 +12,11 @@ from tensorkiln.base.options import Options
 from tensorkiln.base.targets import CpuTarget
 from tensorkiln.ir.externs import ExternKind
 from tensorkiln.ir.graph import Invoke
-from tensorkiln.ir.index import Index, Var, ceil_divide, estimate, total
+from tensorkiln.ir.index import Index, Var, ceil_divide, estimate, maximum, total
 from tensorkiln.ir.kernel import Buffer, Kernel, Kind, Stage, load
 from tensorkiln.ir.loops import Procedure
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
-from tensorkiln.ir.scalar import Expr, rewrite, walk
+from tensorkiln.ir.scalar import Expr, rewrite
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.contractions import ContractSchedule, find_roles
 from tensorkiln.schedule.cpu.maps import MapSchedule
@@ -27,6 +28,7 @@ from tensorkiln.schedule.cpu.scans import scan_in_parallel
 from tensorkiln.schedule.cpu.scatters import scatter_in_parallel
 from tensorkiln.schedule.cpu.sorts import sort_in_parallel
 from tensorkiln.schedule.cpu.tasks import in_parallel
+from tensorkiln.schedule.cpu.temporaries import share_temporaries
 from tensorkiln.schedule.invocations import invoke
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import as_reduction, is_elementwise
@@ -111,14 +113,10 @@ def _run_by_rows(context: Context, kernel: Kernel, stages: list[Stage]) -> None:
     shifted = [stage.substituted({last: first.value + within.value}) for stage in stages]
     schedules = [_row_stage(context, _in_blocks(stage, temporaries, within), within) for stage in shifted]
 
-    shared = _shared_temporaries(kernel)
-
     def task(piece: list[Span]) -> None:
-        for old, new in temporaries.items():
-            owner = temporaries.get(shared.get(old, old), new)
-            context.pointers[new] = (
-                b.allocate(new.dtype, new.size) if owner is new else context.pointers[owner]
-            )
+        for sharing in share_temporaries(kernel):
+            memory = b.allocate(sharing[0].dtype, reduce(maximum, (x.size for x in sharing)) * block)
+            context.pointers.update({temporaries[x]: memory for x in sharing})
 
         def blocks(at: Binding, state: State) -> State:
             def one(number: Index) -> None:
@@ -135,22 +133,6 @@ def _run_by_rows(context: Context, kernel: Kernel, stages: list[Stage]) -> None:
     in_parallel(
         b, whole(kernel.axes), cycles, lambda var: block if var == last else 1, task, work=size_of(largest)
     )
-
-
-def _shared_temporaries(kernel: Kernel) -> dict[Buffer, Buffer]:
-    """For each temporary that a map can write over one that it uses up, that other one."""
-    reads = [[x for x in walk(stage.expressions()) if x.op == "load"] for stage in kernel.stages]
-    last_stage = {x.detail.buffer: number for number, loads in enumerate(reads) for x in loads}
-    shared: dict[Buffer, Buffer] = {}
-    for number, stage in enumerate(kernel.stages):
-        for store in stage.stores if stage.kind is Kind.MAP else ():
-            for old in kernel.temporaries if store.buffer in kernel.temporaries else ():
-                fits = (old.dtype, old.size) == (store.buffer.dtype, store.buffer.size)
-                if fits and last_stage.get(old) == number and old not in shared.values():
-                    own = (x for x in reads[number] if x.detail.buffer == old)
-                    if all(x.detail.index == store.index and not x.operands for x in own):
-                        shared.setdefault(store.buffer, old)
-    return shared
 
 
 def _in_blocks(stage: Stage, temporaries: dict[Buffer, Buffer], row: Var) -> Stage:

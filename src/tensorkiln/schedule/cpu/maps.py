@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tensorkiln.base.options import Options
-from tensorkiln.ir.index import Index, Sum, Var, ceil_divide, estimate, minimum
+from tensorkiln.ir.index import Index, Sum, Var, bounds, ceil_divide, estimate, minimum, stride_of
 from tensorkiln.ir.kernel import Buffer, Store, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
@@ -23,6 +24,8 @@ from tensorkiln.schedule.stages import replace_in_stores
 _TILE = 16
 # Tiles are taken a few lines of the source at a time, since memory delivers neighbouring lines together.
 _BAND = 64
+
+_Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the columns.
 
 
 class MapSchedule:
@@ -116,6 +119,52 @@ class MapSchedule:
     def _tiles(self, across: Span, along: Span, binding: Binding) -> None:
         b = self.context.b
         width = max(_TILE, self.choice.lanes)
+        one_tile = self._copied_tile(across, along, binding) or self._buffered_tile(width, binding)
+
+        def band(number: Index) -> None:
+            tall = block_of(across, number, _BAND)
+
+            def column_of_tiles(n: Index) -> None:
+                columns = block_of(along, n, width)
+                b.loop(ceil_divide(tall.length, _TILE), lambda i: one_tile(block_of(tall, i, _TILE), columns))
+
+            b.loop(ceil_divide(along.length, width), column_of_tiles)
+
+        b.loop(ceil_divide(across.length, _BAND), band)
+
+    def _copied_tile(self, across: Span, along: Span, binding: Binding) -> _Tile | None:
+        """A plain transpose goes from registers straight to its place. At an edge, the squares overlap."""
+        (store, *others), (node, *_) = self.stores, self.transposed
+        b, side = self.context.b, min(self.context.lanes_of(node.dtype), _TILE)
+        is_dense = stride_of(store.index, along.var) == 1 or along.length % side == 0
+        fits = all(x.length % side == 0 or bounds(x.length)[0] >= side for x in (across, along))
+        if others or store.value is not node or store.offset is not None or not (is_dense and fits):
+            return None
+        lane = Var("lane", side)
+
+        def place(part: Span, number: Index, span: Span) -> Index:
+            first = part.start + number * side
+            return first if span.length % side == 0 else minimum(first, span.start + span.length - side)
+
+        def square(row: Index, column: Index) -> None:
+            def point(row: Index, column: Index) -> Point:
+                return Point(self.context, {**binding, across.var: row, along.var: column}, Lanes(lane, side))
+
+            vectors = [point(row + lane.value, column + n).vectors([node])[0] for n in range(side)]
+            for n, vector in enumerate(transpose(b, vectors)):
+                point(row + n, column + lane.value).write(store.buffer, store.index, vector)
+
+        def one_tile(rows: Span, columns: Span) -> None:
+            def line(i: Index) -> None:
+                row = place(rows, i, across)
+                b.loop(ceil_divide(columns.length, side), lambda j: square(row, place(columns, j, along)))
+
+            b.loop(ceil_divide(rows.length, side), line)
+
+        return one_tile
+
+    def _buffered_tile(self, width: int, binding: Binding) -> _Tile:
+        b = self.context.b
         tiles = {node: self.context.scratch(node.dtype, _TILE * width) for node in self.transposed}
         row, column = Var("tile_row", _TILE), Var("tile_column", width)
         place = row.value * width + column.value
@@ -129,26 +178,17 @@ class MapSchedule:
 
             def one_row(number: Index) -> None:
                 def body(at: Binding, lanes: Lanes, state: State) -> State:
-                    inside = {**at, column: at[along.var] - columns.start}
+                    inside = {**at, column: at[columns.var] - columns.start}
                     Point(self.context, inside, lanes).store(stores)
                     return state
 
-                at = {**binding, across.var: rows.start + number, row: number}
+                at = {**binding, rows.var: rows.start + number, row: number}
                 vector_loop(b, columns, self.choice.lanes, at, body)
 
             with b.fence():
                 b.loop(rows.length, one_row)
 
-        def band(number: Index) -> None:
-            tall = block_of(across, number, _BAND)
-
-            def column_of_tiles(n: Index) -> None:
-                columns = block_of(along, n, width)
-                b.loop(ceil_divide(tall.length, _TILE), lambda i: one_tile(block_of(tall, i, _TILE), columns))
-
-            b.loop(ceil_divide(along.length, width), column_of_tiles)
-
-        b.loop(ceil_divide(across.length, _BAND), band)
+        return one_tile
 
     def _transpose(
         self, node: Expr, tile: Buffer, width: int, rows: Span, columns: Span, binding: Binding

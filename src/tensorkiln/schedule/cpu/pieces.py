@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorkiln.ir.index import Var, leaves, stride_of, substitute
+from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, leaves, stride_of, substitute
 from tensorkiln.ir.kernel import Kind, Stage
 from tensorkiln.ir.scalar import walk
 from tensorkiln.schedule.cpu import tuning
@@ -52,9 +53,21 @@ def _edges(stage: Stage, axis: Var) -> list[int]:
     if not isinstance(axis.extent, int):
         return []
     edges = {0, axis.extent}
-    for node in walk(stage.expressions()):
-        if node.op == "holds" and leaves(node.detail) == {axis}:
-            slope, at_zero = stride_of(node.detail, axis), substitute(node.detail, {axis: 0})
+    for condition in _conditions(stage):
+        if leaves(condition) == {axis}:
+            slope, at_zero = stride_of(condition, axis), substitute(condition, {axis: 0})
             if isinstance(slope, int) and isinstance(at_zero, int):
                 edges.add(-(at_zero // slope) if slope > 0 else at_zero // -slope + 1)
     return sorted(edge for edge in edges if 0 <= edge <= axis.extent)
+
+
+def _conditions(stage: Stage) -> Iterator[Index]:
+    """Those of choices, and for a remainder that wraps round once, whether it has."""
+    for node in walk(stage.expressions()):
+        if node.op == "holds":
+            yield node.detail
+        for atom in atoms_in(node.detail.index) if node.op == "load" else ():
+            if isinstance(atom, Binary) and atom.op == "mod" and isinstance(atom.right, int):
+                first, last = (end // atom.right for end in bounds(atom.left))
+                if last == first + 1:
+                    yield atom.left - last * atom.right

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.base.dtypes import DType
@@ -78,9 +79,8 @@ class Point:
         self._values: dict[Expr, Register] = {}
 
     def values(self, roots: Sequence[Expr]) -> list[Register]:
-        for node in walk(roots):
-            if node not in self._values:
-                self._values[node] = self._evaluate(node, [self._values[x] for x in node.operands])
+        for node in walk(roots, self._values):
+            self._values[node] = self._evaluate(node, [self._values[x] for x in node.operands])
         return [self._values[root] for root in roots]
 
     def vectors(self, roots: Sequence[Expr]) -> list[Register]:
@@ -247,11 +247,33 @@ class Point:
             b.effect("scatter", pointer, self._offsets(rest, offset), value, self._mask_or_all(mask))
 
     def store(self, stores: Sequence[Store]) -> None:
-        """Everything is read before anything is written, so an output may lie over an input."""
-        values = self.values([store.value for store in stores])
-        offsets = [None if store.offset is None else self.values([store.offset])[0] for store in stores]
-        for store, value, offset in zip(stores, values, offsets, strict=True):
+        """An output may lie over an input that is read at the same index, so those reads come first.
+
+        Each value is then written as soon as it is known, which frees its register.
+        """
+        if len(stores) > 1:
+            written = {store.index for store in stores}
+            roots = [x for store in stores for x in (store.value, store.offset) if x is not None]
+            nodes = walk(roots)
+            self.values([x for x in nodes if x.op == "load" and x.detail.index in written])
+            stores = _cheapest_first(stores, nodes)
+        for store in stores:
+            (value,) = self.values([store.value])
+            offset = None if store.offset is None else self.values([store.offset])[0]
             self.write(store.buffer, store.index, value, offset)
+
+
+def _cheapest_first(stores: Sequence[Store], nodes: Sequence[Expr]) -> list[Store]:
+    """Each store is the one that needs the fewest nodes beyond those of the stores before it."""
+    needs: dict[Expr, int] = {}  # As sets of bits.
+    for number, node in enumerate(nodes):
+        needs[node] = reduce(or_, map(needs.__getitem__, node.operands), 1 << number)
+    left, ordered, known = list(stores), [], 0
+    while left:
+        costs = [(needs[store.value] & ~known).bit_count() for store in left]
+        ordered.append(left.pop(costs.index(min(costs))))
+        known |= needs[ordered[-1].value]
+    return ordered
 
 
 def _fits_32_bits(index: Index) -> bool:
