@@ -178,8 +178,6 @@ class DeviceEmitter(Emitter):
                 return vector
             case "exchange":
                 return self.dialect.exchange(*map(self.operand, operands))
-            case "address":
-                return f.let(f"ptrtoint {self.typed(operands[0])} to i64")
             case "pointer":
                 return f.let(f"inttoptr {self.typed(operands[0])} to {self.type(result)}")
         return super()._value(instruction)

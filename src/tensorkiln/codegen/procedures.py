@@ -147,6 +147,8 @@ class Emitter:
                 return memory.shuffle(f, operands[0], operands[1], detail)
             case "lanes":
                 return memory.vector_literal(detail, result.dtype)
+            case "address":
+                return f.let(f"ptrtoint {self.typed(instruction.operands[0])} to i64")
             case "zeros":
                 f.module.definitions["zeros"] = (
                     f"@zeros = private constant [{_ZEROS_BYTES} x i8] zeroinitializer, align 64"

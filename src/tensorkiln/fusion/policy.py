@@ -8,6 +8,8 @@ RECOMPUTED_INDEX_COST = 12
 RECOMPUTED_COPIES = 4
 # Reshapes with other movement between them multiply the length of an index, so only this many are chained.
 INLINED_RESHAPES = 4
+# To show that a read comes before an update, so many of the update's sources are searched.
+NEAR_NODES = 64
 
 # LLVM's instruction selection is superlinear in the length of a block.
 STAGE_OPS = 320

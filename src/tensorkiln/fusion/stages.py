@@ -11,9 +11,9 @@ from tensorkiln.fusion.expansion import Expander, clamp_start, index_value, offs
 from tensorkiln.fusion.storage import is_stack, stacked_parts
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node
-from tensorkiln.ir.index import Index, Shape, strides
+from tensorkiln.ir.index import Index, Shape, bounds, strides
 from tensorkiln.ir.kernel import Kind
-from tensorkiln.ir.scalar import Expr, argument
+from tensorkiln.ir.scalar import Expr, argument, select
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,14 @@ def work_of(
             return Work(at, results, elements(0, source), elements(count, ()), combiner())
         case g.Dot(left, right):
             point = (*at, *inner)
-            pairs = zip(node.operands, (left, right), strict=True)
-            return Work(
-                at, results, tuple(expander.element(x, [point[i] for i in labels]) for x, labels in pairs)
-            )
+            pairs = zip(node.operands[:2], (left, right), strict=True)
+            factors = [expander.element(x, [point[i] for i in labels]) for x, labels in pairs]
+            if node.operands[2:]:
+                term = index_value(inner[0], DType.I64 if bounds(inner[0])[1] >> 31 else DType.I32)
+                start, stop = (expander.element(x, ()).to(term.dtype) for x in node.operands[2:])
+                is_counted = (term >= start) & (term < stop)
+                factors = [select(is_counted, x, 0) for x in factors]
+            return Work(at, results, tuple(factors))
         case g.Scan(axis, reverse):
             step = node.results[0].shape[axis] - 1 - inner[0] if reverse else inner[0]
             position = (*at[:axis], step, *at[axis:])

@@ -6,7 +6,7 @@ a register. So anything that would be computed twice is stored, unless it is nea
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from operator import add
 from typing import NamedTuple
 
@@ -105,7 +105,10 @@ class _Chooser:
             for inner in region.walk()
         }
         self.updated = {
-            value for node in self.nodes if not isinstance(node.op, g.While) for value in updated_by(node)
+            value: node
+            for node in self.nodes
+            if not isinstance(node.op, g.While)
+            for value in updated_by(node)
         }
         self.overhung: set[Value] = set()  # Evaluated past their edges, for a padding or a concatenation.
         self.recomputation: dict[Value, _Recomputation] = {}
@@ -216,7 +219,8 @@ class _Chooser:
         if isinstance(op, g.Slice | g.Gather):
             # Read late, a small part of a tensor would keep all of its old contents alive.
             whole = storage_of(value.operands[0])
-            if whole in self.updated and 4 * estimate(value.size) <= estimate(whole.size):
+            is_small_part = whole in self.updated and 4 * estimate(value.size) <= estimate(whole.size)
+            if is_small_part and not {use.stage for use in uses} <= _near_sources(self.updated[whole]):
                 return True
         if self.reshapes[value] >= policy.INLINED_RESHAPES and not isinstance(op, g.Elementwise | g.Reshape):
             return True
@@ -240,6 +244,16 @@ class _Chooser:
         # Right after a product or a reduction, storing costs nothing: it becomes the epilogue.
         is_epilogue = any(isinstance(source.op, g.Dot | g.Reduce) for source in sources)
         return cost > policy.RECOMPUTED_COST or len(sources) > 1 or is_epilogue
+
+
+def _near_sources(node: Node) -> set[Node]:
+    """Some of the nodes that must run before this one. Finding all could take quadratic time."""
+    found, waiting = set[Node](), deque([node])
+    while waiting and len(found) < policy.NEAR_NODES:
+        new = dict.fromkeys(x.node for x in waiting.popleft().operands if x.node and x.node not in found)
+        found.update(new)
+        waiting += new
+    return found
 
 
 def _regroups(value: Value) -> bool:

@@ -205,7 +205,8 @@ class Dot(Op):
     """A sum of products, as `einsum` has it, of two operands of the result's element type.
 
     Each operand axis has a label. Labels below the result's rank are its axes; the others, which
-    both operands have, are summed over.
+    both operands have, are summed over. Two more operands, i32 scalars, may give a start and a stop for the
+    only summed axis: the terms outside are left out, whatever they hold.
     """
 
     left_labels: tuple[int, ...]

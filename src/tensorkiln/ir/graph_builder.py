@@ -251,12 +251,18 @@ class GraphBuilder:
         return self.emit(g.Sort(axis), xs, [x.type for x in xs], [region])
 
     def dot(
-        self, left: Value, right: Value, left_labels: Sequence[int], right_labels: Sequence[int], rank: int
+        self,
+        left: Value,
+        right: Value,
+        left_labels: Sequence[int],
+        right_labels: Sequence[int],
+        rank: int,
+        terms: Sequence[Value] = (),
     ) -> Value:
         """`rank` is the result's; see `Dot` for the labels, which must leave no number out."""
         sizes = dict(zip((*left_labels, *right_labels), (*left.shape, *right.shape), strict=True))
         op = g.Dot(tuple(left_labels), tuple(right_labels))
-        return self._one(op, [left, right], left.dtype, [sizes[label] for label in range(rank)])
+        return self._one(op, [left, right, *terms], left.dtype, [sizes[label] for label in range(rank)])
 
     # Control flow
 

@@ -14,6 +14,7 @@ An instruction's `op` is one of `OPCODES`, applied to operands of equal lanes, o
     invoke pointer..., size...   the user's function `detail`; a kernel takes block, thread and shared first
     prefetch pointer             a hint: the address need not be valid
     vacate                       a hint: keep nothing in vector registers across this point
+    address pointer              the pointer as a u64
     zeros                        a pointer to a vector's worth of readable zeros
     stack                        `detail` elements of the running thread's own
     scratch bytes                a pointer into the workspace: the `shared` or the thread's `private` part
@@ -29,8 +30,7 @@ For a GPU, the body is host code that only computes sizes and launches. These ar
     exchange x, lane             the u32 that this lane of the warp gives; the whole warp must take part
     atomic pointer, x            combines x into memory with the opcode `detail`
     vector x...                  the vector of these scalars; in memory, one is aligned to its whole size
-    address pointer              the pointer as a u64
-    pointer address              the reverse, for device memory
+    pointer address              the reverse of `address`, for device memory
 """
 
 from __future__ import annotations

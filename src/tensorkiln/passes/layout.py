@@ -90,7 +90,9 @@ def orient_product(rewriter: Rewriter, node: Node, operands: list[Value]) -> lis
         [place[x] if x < product.rank else x for x in labels]
         for labels in (dot.left_labels, dot.right_labels)
     )
-    turned = rewriter.b.dot(product.operands[0], product.operands[1], left, right, product.rank)
+    turned = rewriter.b.dot(
+        product.operands[0], product.operands[1], left, right, product.rank, product.operands[2:]
+    )
     return [rewriter.b.transpose(turned, [place[axis] for axis in node.op.order])]
 
 

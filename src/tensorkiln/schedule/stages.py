@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.index import Index, Var, bounds, stride_of, substitute
 from tensorkiln.ir.kernel import Kernel, Kind, Stage, Store
-from tensorkiln.ir.scalar import Expr, argument, constant, rewrite, walk
+from tensorkiln.ir.scalar import Expr, argument, constant, rewrite, select, walk
 
 
 class Roles(NamedTuple):
@@ -24,13 +24,22 @@ class Roles(NamedTuple):
     right: Expr
 
 
+def common_mask(inputs: Sequence[Expr]) -> Expr | None:
+    """The condition without which every one of the inputs is a constant."""
+    masks = {x.operands[0] if x.op == "select" and x.operands[2].op == "constant" else None for x in inputs}
+    return masks.pop() if len(masks) == 1 else None
+
+
 def as_reduction(stage: Stage) -> Stage:
     """A contraction as a sum of products."""
     left, right = stage.inputs
     add = argument(0, left.dtype) + argument(1, left.dtype)
     zero = constant(0, left.dtype)
+    term, mask = left * right, common_mask(stage.inputs)
+    if mask is not None and not any(x.operands[2].detail for x in stage.inputs):
+        term = select(mask, left.operands[1] * right.operands[1], zero)
     return replace(
-        stage, kind=Kind.REDUCE, inputs=(left * right,), initials=(zero,), combiner=(add,), commutative=True
+        stage, kind=Kind.REDUCE, inputs=(term,), initials=(zero,), combiner=(add,), commutative=True
     )
 
 

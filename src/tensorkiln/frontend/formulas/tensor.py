@@ -301,10 +301,17 @@ def deinterleave(x: Tensor) -> Tensor:
 
 
 def dot(
-    left: Tensor, right: Tensor, left_labels: Sequence[int], right_labels: Sequence[int], rank: int
+    left: Tensor,
+    right: Tensor,
+    left_labels: Sequence[int],
+    right_labels: Sequence[int],
+    rank: int,
+    terms: Sequence[Tensor] = (),
 ) -> Tensor:
     def product(a: Tensor, b: Tensor) -> Tensor:
-        return Tensor(a.builder, a.builder.dot(a.value, b.value, left_labels, right_labels, rank))
+        return Tensor(
+            a.builder, a.builder.dot(a.value, b.value, left_labels, right_labels, rank, flatten(terms))
+        )
 
     real = product(left.real, right.real)
     if left.is_complex and right.is_complex:

@@ -52,7 +52,7 @@ class CheckedBuilder(GraphBuilder):
                 return [*(self.conform(x, xs[0].shape) for x in xs[:count]), *xs[count:]]
             case g.Dot(left_labels, right_labels):
                 sizes = dict(zip(right_labels, xs[1].shape, strict=True))
-                return [self.conform(xs[0], [sizes.get(label) for label in left_labels]), xs[1]]
+                return [self.conform(xs[0], [sizes.get(label) for label in left_labels]), *xs[1:]]
             case g.Scatter():
                 starts = xs[2 * count :]
                 update_shape = (*starts[0].shape, *xs[count].shape[starts[0].rank :])

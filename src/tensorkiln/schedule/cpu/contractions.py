@@ -29,11 +29,13 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr, walk
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import emit_map
-from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, whole
+from tensorkiln.schedule.cpu.narrowing import changing, emptied_unless, may_hold, narrowed
+from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, whole
 from tensorkiln.schedule.cpu.operands import Operands, clear
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tiling import choose_blocks, choose_tile, registers_of
 from tensorkiln.schedule.cpu.vectorising import Body
+from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import Roles, lane_stride, with_results
 
@@ -42,6 +44,7 @@ def find_roles(context: Context, stage: Stage) -> Roles | None:
     """None if the stage is better run as a reduction: nothing is reused, or there are very few columns."""
     if not stage.axes or not stage.inner or stage.inputs[0].dtype is DType.BOOL:
         return None
+    stage, _ = without_masked_terms(stage)
     depends = Body(stage.inputs).depends
     # The result's contiguous axis gives the columns, whichever operand it comes from.
     left, right = stage.inputs if stage.axes[-1] in depends[stage.inputs[1]] else stage.inputs[::-1]
@@ -70,7 +73,11 @@ class ContractSchedule:
         for var, axes in ((self.row, roles.rows), (self.column, roles.columns)):
             flat.update(zip(axes, unflatten(var.value, [axis.extent for axis in axes]), strict=True))
         new = reindexer(lambda index: substitute(index, flat), {}, [roles.left, roles.right])
-        self.stores = stage.substituted(flat).stores
+        self.counted = without_masked_terms(stage)[1]
+        self.stores, self.used = (
+            (flattened := stage.substituted(flat)).stores,
+            where_results_are_used(flattened),
+        )
 
         lanes = context.lanes_of(self.dtype)
         if isinstance(self.column.extent, int):
@@ -107,7 +114,12 @@ class ContractSchedule:
                 block_of(all_rows, i, self.block_rows),
                 block_of(all_columns, j, self.block_columns),
             )
-            self._block(rows, columns, {**(binding or {}), **dict(zip(self.batch, batch, strict=True))})
+            at = {**(binding or {}), **dict(zip(self.batch, batch, strict=True))}
+            grains = {self.row: self.tile.rows, self.column: self.tile.columns}
+            with b.fence():
+                part = changing(self.context, self.stores, [rows, columns], at, grains.__getitem__)
+                is_busy = 0 if part == [rows, columns] else size_of(part) - 1
+                b.when(is_busy, (), lambda: self._block(part[0], part[1], at))
 
         (b.tasks if self.is_parallel else b.loop)(product(shape), task)
 
@@ -119,7 +131,11 @@ class ContractSchedule:
         sums = self.context.scratch(self.dtype, height * self.block_columns)
 
         def chunk(number: Index) -> None:
-            inner = operands.summed(number)
+            inner = narrowed(self.context, self.counted, operands.summed(number), at)
+            if any(x.scalar is not None for x in self.used):  # An unused block need not be packed.
+                inner = emptied_unless(
+                    self.context, may_hold(self.context, self.used, [rows, columns], at), inner
+                )
             left = operands.left_block(rows, self.block_rows, inner, at)
             right = operands.right_block(columns, self.block_columns, inner, at)
 
@@ -134,7 +150,11 @@ class ContractSchedule:
                     if is_tight:  # Or LLVM may keep a constant in a register, and spill a sum instead.
                         b.effect("vacate")
                     sum_tile = partial(self._tile, left, right, part, own, inner, at)
-                    totals = self._with_prefetching(sum_tile, ahead, inner, at, band_number, rows)
+                    totals = b.when(
+                        may_hold(self.context, self.used, [part, own], at),
+                        self._zeros(),
+                        lambda: self._with_prefetching(sum_tile, ahead, inner, at, band_number, rows),
+                    )
                     self._keep(totals, sums, first + n * tile.columns, number)
 
                 b.loop(ceil_divide(columns.length, tile.columns), strip)
@@ -149,6 +169,11 @@ class ContractSchedule:
         b.loop(chunks.pieces, chunk)
         if is_chunked:
             self._epilogue(sums, rows, columns, at)
+
+    def _zeros(self) -> State:
+        return [self.context.b.constant(0, self.dtype, self.tile.lanes)] * (
+            self.tile.rows * self.tile.vectors
+        )
 
     def _tile(
         self,
@@ -190,7 +215,7 @@ class ContractSchedule:
                         results.append(b.apply("add", b.apply("mul", factor, vector), next(previous)))
             return results
 
-        zeros = [b.constant(0, self.dtype, tile.lanes)] * (tile.rows * tile.vectors)
+        zeros = self._zeros()
         return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
 
     def _with_prefetching(
@@ -225,8 +250,7 @@ class ContractSchedule:
             )
             return sum_tile(None)
 
-        zeros = [b.constant(0, self.dtype, tile.lanes)] * (tile.rows * tile.vectors)
-        return b.when(-1 - spare, b.when(spare, zeros, after_own_share), lambda: sum_tile(ahead))
+        return b.when(-1 - spare, b.when(spare, self._zeros(), after_own_share), lambda: sum_tile(ahead))
 
     def _warm_epilogue(self, rows: Span, columns: Span, at: Binding) -> None:
         """Fetches what a tile's epilogue will read and write while the tile is still being summed."""

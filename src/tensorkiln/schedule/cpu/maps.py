@@ -13,6 +13,7 @@ from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.scalar import Expr
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.interleaving import can_interleave, store_interleaved
+from tensorkiln.schedule.cpu.narrowing import changing
 from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, vector_loop, whole
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tasks import in_parallel
@@ -88,11 +89,12 @@ class MapSchedule:
 
     def run(self, spans: Sequence[Span], binding: Binding | None = None) -> None:
         b = self.context.b
+        with b.fence():
+            spans = changing(self.context, self.stores, spans, binding or {}, self.grain)
         by_var = {span.var: span for span in spans}
         along = by_var.get(self.choice.var) if self.choice.var else None
-        outer = [
-            span for span in spans if span.var not in (self.choice.var, self.across) and span != self.short
-        ]
+        inside = (self.choice.var, self.across, self.short and self.short.var)
+        outer = [span for span in spans if span.var not in inside]
 
         def body(at: Binding, state: State) -> State:
             if along is None:

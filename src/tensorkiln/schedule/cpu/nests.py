@@ -122,7 +122,8 @@ def block_of(span: Span, number: Index, block: int) -> Span:
     if isinstance(length, int) and length <= block:
         return span
     # Taking out the common factor lets the simplifier see when no block has a partial vector.
-    grain = math.gcd(length, block) if isinstance(length, int) else 1
+    parts = [length] if isinstance(length, int) else [length.constant, *(x for _, x in length.terms)]
+    grain = math.gcd(block, *parts)
     return Span(
         var, start + number * block, grain * minimum(block // grain, (length - number * block) // grain)
     )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorkiln.ir.index import Index, Var, bounds, estimate, flatten, product, stride_of
+from tensorkiln.ir.index import Index, Var, bounds, estimate, flatten, product, stride_of, substitute
 from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import argument
@@ -15,6 +15,7 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.combining import accumulate, combine, halve
 from tensorkiln.schedule.cpu.long_sums import in_runs, long_sums
 from tensorkiln.schedule.cpu.maps import emit_map
+from tensorkiln.schedule.cpu.narrowing import may_hold, narrowed
 from tensorkiln.schedule.cpu.nests import (
     Span,
     VectorBody,
@@ -29,6 +30,7 @@ from tensorkiln.schedule.cpu.nests import (
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tasks import in_parallel, task_points
 from tensorkiln.schedule.cpu.vectorising import Body, Choice, fit_lanes
+from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, with_results
 
@@ -38,6 +40,9 @@ _LATENCY_CYCLES = 3
 class ReduceSchedule:
     def __init__(self, context: Context, stage: Stage, spans: Sequence[Span], inner: Sequence[Span]) -> None:
         self.context = context
+        is_long = points(whole(stage.inner)) > tuning.UNROLLED_TRIPS
+        stage, self.counted = without_masked_terms(stage) if is_long else (stage, ())
+        self.used = where_results_are_used(stage) if is_long else ()
         self.stage = stage
         variables = [span.var for span in (*spans, *inner)]
         self.step = Body([*stage.inputs, *stage.combiner], arguments=variables)
@@ -85,7 +90,9 @@ class ReduceSchedule:
         return tuning.STREAMED_COLUMNS if self.is_streamed else self.choice.lanes * self.chains
 
     def run(self, spans: Sequence[Span], inner: Sequence[Span], binding: Binding | None = None) -> None:
-        b = self.context.b
+        b, binding = self.context.b, binding or {}
+        with b.fence():
+            inner = narrowed(self.context, self.counted, inner, binding)
         along = next((span for span in (*spans, *inner) if span.var == self.choice.var), None)
         outer, inner = ([span for span in part if span != along] for part in (spans, inner))
         if self.stage.commutative:
@@ -100,7 +107,9 @@ class ReduceSchedule:
             def reduce(part: Sequence[Span], so_far: State) -> State:
                 return nest(b, part, at, step, so_far, self.unroll)
 
-            totals = in_runs(self.context, self.stage, inner, 1, at, initial, reduce)
+            totals = self._if_used(
+                at, lanes, initial, partial(in_runs, self.context, self.stage, inner, 1, at, initial, reduce)
+            )
             Point(self.context, at, lanes, totals).store(self.stage.stores)
             return state
 
@@ -110,7 +119,10 @@ class ReduceSchedule:
             if self.is_horizontal:
                 initial = Point(self.context, at).values(self.stage.initials)
                 width, reduce = self.choice.lanes * self.chains, partial(self._along, at)
-                totals = in_runs(self.context, self.stage, [*inner, along], width, at, initial, reduce)
+                total = partial(
+                    in_runs, self.context, self.stage, [*inner, along], width, at, initial, reduce
+                )
+                totals = self._if_used(at, SCALAR, initial, total)
                 Point(self.context, at, SCALAR, totals).store(self.stage.stores)
                 return state
             if self.is_streamed and not long_sums(self.stage, inner, 1):
@@ -121,7 +133,13 @@ class ReduceSchedule:
             return state
 
         with b.fence():
-            nest(b, outer, binding or {}, line)
+            nest(b, outer, binding, line)
+
+    def _if_used(self, at: Binding, lanes: Lanes, initial: State, reduce: Callable[[], State]) -> State:
+        limits = [x._replace(position=substitute(x.position, at)) for x in self.used]
+        return self.context.b.when(
+            may_hold(self.context, tuple(limits), whole([lanes.var]), {}), initial, reduce
+        )
 
     def _across(self, span: Span, binding: Binding, body: VectorBody) -> None:
         if self.chains > 1:
@@ -233,7 +251,7 @@ def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = 3) -> No
     )
     partials = [context.scratch(x.dtype, number.extent * product(shape), shared=True) for x in stage.inputs]
     stores = tuple(Store(buffer, place, argument(n, buffer.dtype)) for n, buffer in enumerate(partials))
-    schedule.stage = replace(stage, initials=neutral_initials(stage), stores=stores)
+    schedule.stage = replace(schedule.stage, initials=neutral_initials(stage), stores=stores)
 
     def some_chunks(piece: list[Span]) -> None:
         def one(at: Binding, state: State) -> State:

@@ -26,6 +26,9 @@ STREAMED_COLUMNS = 1024
 UNROLLED_TRIPS = 9
 UNROLLED_OPS = 128
 
+# A loop must be this long for a mask to shorten it, since it then loses its fixed length.
+NARROWED_LENGTH = 16
+
 # A body this long outruns the CPU's look-ahead, so two vectors go through it together, if there are
 # enough points to pay for the longer compile.
 PAIRED_OPS = 36

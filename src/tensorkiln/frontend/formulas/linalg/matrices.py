@@ -42,8 +42,15 @@ def hermitian(a: Tensor, *, is_lower: bool) -> Tensor:
     return where(rows.equal(columns), a.real, where(is_given, a, adjoint(a)))
 
 
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    return dot(a, b, [0, 1, 3], [0, 3, 2], 3)
+def multiply(a: Tensor, b: Tensor, *, start: Tensor | None = None, stop: Tensor | None = None) -> Tensor:
+    """With a `start` or a `stop`, which are scalars, only those columns of `a` and rows of `b` count."""
+    terms = []
+    if (model := stop if start is None else start) is not None:
+        terms = [
+            model.like(0) if start is None else start,
+            size_like(model, a.shape[2]) if stop is None else stop,
+        ]
+    return dot(a, b, [0, 1, 3], [0, 3, 2], 3, terms)
 
 
 def positions(a: Tensor, axis: int) -> Tensor:

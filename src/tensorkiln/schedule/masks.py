@@ -1,0 +1,154 @@
+"""Finds the points of a stage that a mask makes pointless.
+
+Shapes are fixed, so programs say "the rows after this one" with a `select` on positions. The conditions
+that can be read as limits on the loops' variables let a schedule skip work, with the same results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from tensorkiln.ir.index import Index, Var, bounds, leaves, stride_of
+from tensorkiln.ir.kernel import Buffer, Kind, Stage, Store
+from tensorkiln.ir.scalar import Expr, from_bits, walk
+from tensorkiln.schedule.stages import common_mask, simple_op
+
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+
+
+class Limit(NamedTuple):
+    """`position + sign * scalar >= 0`. The scalar is an integer that is the same at every point."""
+
+    position: Index
+    scalar: Expr | None = None
+    sign: int = 1
+
+
+Limits: TypeAlias = tuple[Limit, ...]  # All hold.
+
+
+def _position(x: Expr) -> Index | None:
+    if x.op == "constant":
+        return int(from_bits(x.detail, x.dtype))
+    if x.op == "index":
+        position: Index = x.detail
+    elif x.op in ("add", "sub") and (left := _position(x.operands[0])) is not None:
+        if (right := _position(x.operands[1])) is None:
+            return None
+        position = left + right if x.op == "add" else left - right
+    else:
+        return None
+    low, high = bounds(position)
+    return position if x.dtype.limits[0] <= low and high <= x.dtype.limits[1] else None
+
+
+def _is_uniform(x: Expr) -> bool:
+    for node in walk([x]):
+        indices = [node.detail] if node.op in ("index", "holds") else []
+        indices += [node.detail.index, *node.detail.guards] if node.op == "load" else []
+        if node.op in ("argument", "call") or any(isinstance(v, Var) for i in indices for v in leaves(i)):
+            return False
+    return True
+
+
+def _terms(condition: Expr, truth: bool) -> list[Limit | None]:
+    """What must all hold for the condition to have that truth. None stands for what is not a limit."""
+    op, operands = condition.op, condition.operands
+    if op == "not":
+        return _terms(operands[0], not truth)
+    if op == ("and" if truth else "or"):
+        return [term for operand in operands for term in _terms(operand, truth)]
+    if op == "select" and [(x.op, x.detail) for x in operands[1:]] == [("constant", 1), ("constant", 0)]:
+        return _terms(operands[0], truth)
+    if op not in _OPPOSITES or not operands[0].dtype.is_signed or operands[0].dtype.is_float:
+        return [None]
+    op = op if truth else _OPPOSITES[op]
+    larger, smaller = operands if op in ("gt", "ge") else operands[::-1]
+    high, low, gap = _position(larger), _position(smaller), int(op in ("gt", "lt"))
+    if high is not None and low is not None:
+        return [Limit(high - low - gap)]
+    if high is not None and _is_uniform(smaller):
+        return [Limit(high - gap, smaller, -1)]
+    return [Limit(-low - gap, larger) if low is not None and _is_uniform(larger) else None]
+
+
+def _with(limits: Limits, condition: Expr, truth: bool) -> Limits:
+    return tuple(dict.fromkeys((*limits, *filter(None, _terms(condition, truth)))))
+
+
+def _common(first: Limits | None, second: Limits | None) -> Limits | None:
+    """What holds in either case. None stands for a case that never comes."""
+    if first is None or second is None:
+        return second if first is None else first
+    return tuple(limit for limit in first if limit in second)
+
+
+def where_results_are_used(stage: Stage) -> Limits:
+    """Elsewhere the stores do not depend on what the stage has summed."""
+    roots = stage.store_expressions()
+    needed: dict[Expr, Limits | None] = dict.fromkeys(roots, ())
+    found = None
+    for node in reversed(walk(roots)):
+        limits = needed[node] or ()
+        found = _common(found, limits) if node.op == "argument" else found
+        for number, operand in enumerate(node.operands):
+            own = _with(limits, node.operands[0], number == 1) if node.op == "select" and number else limits
+            needed[operand] = _common(needed.get(operand), own)
+    return found or ()
+
+
+def where_stores_change(stores: Sequence[Store]) -> tuple[Limits, list[tuple[Buffer, Buffer]]]:
+    """Elsewhere each store copies an input to an output, which is no change if those are the same memory."""
+    found, pairs = None, []
+    for store in stores:
+        limits: Limits = ()
+        value = store.value
+        choices = value.operands[1:] if value.op == "select" else ()
+        if (old := next((x for x in choices if _is_copy(store, x)), None)) is None:
+            return (), []
+        while value.op == "select" and old in value.operands[1:]:
+            is_first = value.operands[2] is old
+            limits, value = _with(limits, value.operands[0], is_first), value.operands[1 if is_first else 2]
+        found = _common(found, limits)
+        pairs.append((old.detail.buffer, store.buffer))
+    return found or (), pairs
+
+
+def _is_copy(store: Store, value: Expr) -> bool:
+    is_plain = value.op == "load" and not value.operands and store.offset is None
+    return (
+        is_plain and value.detail[1:] == (store.index, ()) and value.detail.buffer.size == store.buffer.size
+    )
+
+
+def without_masked_terms(stage: Stage) -> tuple[Stage, Limits]:
+    """A reduction or contraction without its mask, if limits on single inner axes can do the mask's work."""
+    condition = common_mask(stage.inputs)
+    if condition is None or not all(_fill_is_idle(stage, number) for number in range(len(stage.inputs))):
+        return stage, ()
+    terms = _terms(condition, True)
+    limits = tuple(x for x in terms if x is not None and _is_exact(x, stage.inner))
+    if len(limits) < len(terms):
+        return stage, ()
+    return replace(stage, inputs=tuple(x.operands[1] for x in stage.inputs)), limits
+
+
+def _fill_is_idle(stage: Stage, number: int) -> bool:
+    """Whether the constant that stands for an input's masked terms leaves every result as it is."""
+    fill = stage.inputs[number].operands[2].detail
+    if stage.kind is Kind.CONTRACT:
+        return bool(fill == 0)
+    op, initial = simple_op(stage, number), stage.initials[number]
+    is_initial = initial.op == "constant" and initial.detail == fill
+    return (
+        stage.commutative and is_initial and (op in ("max", "min", "and", "or") or (op, fill) == ("add", 0))
+    )
+
+
+def _is_exact(limit: Limit, inner: Sequence[Var]) -> bool:
+    variables = [x for x in leaves(limit.position) if isinstance(x, Var)]
+    return (
+        len(variables) == 1 and variables[0] in inner and stride_of(limit.position, variables[0]) in (1, -1)
+    )
