@@ -111,7 +111,10 @@ def _run_by_rows(context: Context, kernel: Kernel, stages: list[Stage]) -> None:
     first, within = Var("first_row", last.extent), Var("row_in_block", block)
     temporaries = {x: x._replace(size=x.size * block) for x in kernel.temporaries}
     shifted = [stage.substituted({last: first.value + within.value}) for stage in stages]
-    schedules = [_row_stage(context, _in_blocks(stage, temporaries, within), within) for stage in shifted]
+    runs = points(whole(kernel.axes)) // block
+    schedules = [
+        _row_stage(context, _in_blocks(stage, temporaries, within), within, runs) for stage in shifted
+    ]
 
     def task(piece: list[Span]) -> None:
         for sharing in share_temporaries(kernel):
@@ -159,10 +162,10 @@ def _in_blocks(stage: Stage, temporaries: dict[Buffer, Buffer], row: Var) -> Sta
     return replace(stage, stores=stores, inputs=inputs, initials=initials, combiner=combiner)
 
 
-def _row_stage(context: Context, stage: Stage, row: Var) -> _RowStage:
+def _row_stage(context: Context, stage: Stage, row: Var, runs: int) -> _RowStage:
     spans, inner = whole(stage.axes), whole(stage.inner)
     if stage.kind is Kind.MAP:
-        maps = MapSchedule(context, [*whole([row]), *spans], stage.stores)
+        maps = MapSchedule(context, [*whole([row]), *spans], stage.stores, runs)
         return _RowStage(maps.choice.cycles * points(spans), lambda rows, at: maps.run([rows, *spans], at))
     if stage.kind is Kind.CONTRACT:
         if roles := find_roles(context, stage):

@@ -30,7 +30,10 @@ _Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the column
 
 
 class MapSchedule:
-    def __init__(self, context: Context, spans: Sequence[Span], stores: Sequence[Store]) -> None:
+    def __init__(
+        self, context: Context, spans: Sequence[Span], stores: Sequence[Store], runs: int = 1
+    ) -> None:
+        """`runs` says about how often a call goes over the spans."""
         self.context = context
         self.stores = stores
         self.body = Body((), stores)
@@ -51,7 +54,8 @@ class MapSchedule:
                     self.across, self.transposed = span.var, loads
 
         is_long_chain = self.body.ops >= tuning.PAIRED_OPS and (
-            points(spans) >= tuning.PAIRED_POINTS or isinstance(size_of(whole([x.var for x in spans])), Sum)
+            runs * points(spans) >= tuning.PAIRED_POINTS
+            or isinstance(size_of(whole([x.var for x in spans])), Sum)
         )
         if is_long_chain and self.choice.var is not None and self.across is None and self.short is None:
             along = next(span for span in spans if span.var == self.choice.var)

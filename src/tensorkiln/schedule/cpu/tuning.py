@@ -31,7 +31,7 @@ NARROWED_LENGTH = 16
 
 # A body this long outruns the CPU's look-ahead, so two vectors go through it together, if there are
 # enough points to pay for the longer compile.
-PAIRED_OPS = 36
+PAIRED_OPS = 20
 PAIRED_POINTS = 24 * 1024
 
 # The most that a caller's unroll factor widens a vector: more would only spill.
