@@ -31,7 +31,7 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.narrowing import changing, emptied_unless, may_hold, narrowed
 from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, whole
-from tensorkiln.schedule.cpu.operands import Operands, clear
+from tensorkiln.schedule.cpu.operands import Operands, clear, is_better_turned
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tiling import choose_blocks, choose_tile, registers_of
 from tensorkiln.schedule.cpu.vectorising import Body
@@ -57,15 +57,19 @@ def find_roles(context: Context, stage: Stage) -> Roles | None:
     rows = [axis for axis in stage.axes if axis not in depends[right] and axis not in columns]
     if not rows or not columns or (points(whole(columns)) < 4 and points(whole(stage.inner)) >= 4 * lanes):
         return None
-    return Roles(
-        [axis for axis in stage.axes if axis not in rows and axis not in columns], rows, columns, left, right
-    )
+    batch = [axis for axis in stage.axes if axis not in rows and axis not in columns]
+    if len(rows) == len(columns) == 1 and is_better_turned(
+        left, right, rows[0], columns[0], stage.inner, lanes
+    ):
+        return Roles(batch, columns, rows, right, left)
+    return Roles(batch, rows, columns, left, right)
 
 
 class ContractSchedule:
     def __init__(self, context: Context, stage: Stage, roles: Roles, *, is_parallel: bool) -> None:
         self.context = context
         self.batch = roles.batch
+        self.is_turned = stage.axes[-1] in roles.rows
         self.dtype = roles.left.dtype
         self.row = Var("row", product(axis.extent for axis in roles.rows))
         self.column = Var("column", product(axis.extent for axis in roles.columns))
@@ -126,7 +130,7 @@ class ContractSchedule:
     def _block(self, rows: Span, columns: Span, at: Binding) -> None:
         b, tile, operands, chunks = self.context.b, self.tile, self.operands, self.operands.chunks
         is_tight = registers_of(tile, self.context.target) == self.context.target.vector_registers
-        is_chunked = chunks.pieces != 1
+        is_chunked = chunks.pieces != 1 or self.is_turned  # Then the epilogue takes the whole block.
         height = self.block_rows if is_chunked else tile.rows
         sums = self.context.scratch(self.dtype, height * self.block_columns)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tensorkiln.ir.index import (
@@ -48,9 +49,27 @@ def _is_plain(operand: Expr) -> bool:
     return operand.op == "load" and not operand.detail.guards
 
 
+def is_better_turned(
+    left: Expr, right: Expr, row: Var, column: Var, inner: Sequence[Var], lanes: int
+) -> bool:
+    """Whether to compute the transpose of `left @ right`, because transposing `right` would cost more."""
+    if not (_is_plain(left) and _is_plain(right) and stride_of(right.detail.index, inner[-1]) == 1):
+        return False
+    height, others = row.extent, min(points(whole(inner)), estimate(column.extent))
+    if not isinstance(height, int) or -height % lanes > height // 8 or others < tuning.TURNED_ROWS:
+        return False
+    return stride_of(left.detail.index, row) == 1 or height <= min(tuning.TURNED_ROWS, others // 2)
+
+
 def _odd_lines(count: Index) -> Index:
     """A pitch of an odd number of cache lines keeps rows out of each other's cache sets."""
     return (ceil_divide(count, 32) * 2 + 1) * 16
+
+
+def _rows_that_stay_cached(distance: int) -> int:
+    """Rows that lie a large power of two apart compete for the same few sets of L2."""
+    fitting = tuning.SAME_SETS_BYTES // math.gcd(distance, tuning.SAME_SETS_BYTES)
+    return min(max(fitting, tuning.UNPACKED_DEPTHS[0]), tuning.UNPACKED_DEPTHS[1])
 
 
 class Operands:
@@ -89,9 +108,12 @@ class Operands:
         self._is_large = nbytes >= tuning.PREFETCHED_BYTES
         is_scattered = self._is_large and _distance(right, inner[-1] if self._has_vectors else column) > 256
         strip_bytes = tuning.SCATTERED_STRIP_BYTES if is_scattered else tuning.PACKED_STRIP_BYTES
+        row_bytes = max(tile.columns, 64) * right.dtype.itemsize
+        if is_scattered and not self.packs_right:
+            strip_bytes = row_bytes * _rows_that_stay_cached(_distance(right, inner[-1]))
         if self.pads_left:
             strip_bytes = min(strip_bytes, tuning.SPREAD_STRIP_BYTES)
-        self.chunks = cut(spans, strip_bytes // (max(tile.columns, 64) * right.dtype.itemsize))
+        self.chunks = cut(spans, strip_bytes // row_bytes)
         most = {span.var: 1 if n < self.chunks.position else span.length for n, span in enumerate(spans)}
         cut_axis = spans[self.chunks.position].var
         most[cut_axis] = minimum(cut_axis.extent, self.chunks.block)

@@ -52,7 +52,13 @@ SPREAD_STRIP_BYTES = 32 * 1024
 BLOCK_ROWS = 512
 BLOCK_COLUMNS = 512
 # With so few rows, the right operand is not read often enough to pay for packing it.
-UNPACKED_ROWS = 16
+UNPACKED_ROWS = 56
+# The sum over a large one is then cut into so few terms at a time, at least and at most.
+UNPACKED_DEPTHS = (16, 64)
+# Rows that together span a power of two up to this long fit in L2, however its sets fall.
+SAME_SETS_BYTES = 256 * 1024
+# With so few rows, it is cheaper to transpose the left operand and the result than a larger right one.
+TURNED_ROWS = 64
 # A right operand this large is likely to come from beyond L2, so its next block is prefetched.
 PREFETCHED_BYTES = 256 * 1024
 # With so many bands of rows for each cache line of a strip's width, they share out that prefetching.
