@@ -37,7 +37,10 @@ def _request_workspace(emitter: Emitter, procedure: Procedure, symbols: dict[Ato
     shared, private = (
         emit_size(f, size, symbols) for size in (procedure.shared_bytes, procedure.private_bytes)
     )
-    threads = f.let(f"load i64, ptr {f.let(f'getelementptr i8, ptr %context, i64 {CONTEXT_THREADS_OFFSET}')}")
+    threads = "1"
+    if _has(procedure.body, "tasks"):
+        field = f.let(f"getelementptr i8, ptr %context, i64 {CONTEXT_THREADS_OFFSET}")
+        threads = f.let(f"load i64, ptr {field}")
     total = f.let(f"add i64 {shared}, {f.let(f'mul i64 {threads}, {private}')}")
     start = call_runtime(f, "workspace", "ptr", f"i64 {total}")
     leave_if(f, f.let(f"icmp eq ptr {start}, null"), "failed")
@@ -61,8 +64,8 @@ def used_registers(body: Block) -> set[Register]:
     return used
 
 
-def _has_loop(block: Block) -> bool:
-    return any(x.op == "for" or any(map(_has_loop, x.blocks)) for x in block.instructions)
+def _has(block: Block, op: str) -> bool:
+    return any(x.op == op or any(_has(inner, op) for inner in x.blocks) for x in block.instructions)
 
 
 class Emitter:
@@ -190,7 +193,7 @@ class Emitter:
         self.names.update({parameter: f.fresh("%v") for parameter in body.parameters})
         marker = f.lines[phis] = f"; {head}"
         trip = self.names[counter := body.parameters[0]]
-        if isinstance(self.target, CpuTarget) and _has_loop(body):
+        if isinstance(self.target, CpuTarget) and _has(body, "for"):
             # LLVM reduces strength only in innermost loops, but would analyse the others' counters too.
             self.names[counter] = f.let(f"freeze {type} {trip}")
         results = self.block(body)

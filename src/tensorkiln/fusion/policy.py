@@ -4,6 +4,8 @@
 RECOMPUTED_COST = 4
 # Work that reads no tensor, such as a mask made of iotas, saves a load as well, so it may cost more.
 RECOMPUTED_INDEX_COST = 12
+# A scatter's starts and single updates are computed ahead, in vectors, if they cost more than this.
+SCATTERED_COST = 8
 # A value read in more ways than this is stored, however cheap: it bounds the growth of code.
 RECOMPUTED_COPIES = 4
 # Reshapes with other movement between them multiply the length of an index, so only this many are chained.

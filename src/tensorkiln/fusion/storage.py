@@ -155,12 +155,20 @@ class _Chooser:
                 self._require_behind_views(operand)
             elif not self.reads_updated.get(operand, frozenset()).isdisjoint(targets):
                 self._require(operand)  # Reading the target while writing it would force a whole copy.
+            elif isinstance(node.op, g.Scatter) and self._is_dear_one_by_one(node, operand):
+                self._require(operand)
             path = (
                 self.paths.setdefault(("operand", number), len(self.paths))
                 if isinstance(node.op, g.Dot)
                 else -1
             )
             self.uses[operand].add(_Use(node, path, repeats=operand.rank == 0))
+
+    def _is_dear_one_by_one(self, scatter: Node, operand: Value) -> bool:
+        """A scatter takes its updates in turn, so it has no vectors or threads for one value of each."""
+        is_single = operand.size == scatter.operands[-1].size and estimate(operand.size) > policy.TINY_WORK
+        found = self.recomputation.get(operand)
+        return is_single and found is not None and found.cost > policy.SCATTERED_COST
 
     def _require_behind_views(self, value: Value) -> None:
         """A product reads each element many times, so all that it may fuse is addressing and widening."""

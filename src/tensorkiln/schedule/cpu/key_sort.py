@@ -1,10 +1,13 @@
 """Sorts by an unsigned key: short lines by counting ranks in vectors, long ones by radix.
 
-Only keys and positions move; the elements are fetched by position at the end. When just the first
+As a rule only keys and positions move; the elements are fetched by position at the end. When just the first
 few are wanted, a threshold first discards nearly all the others.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.index import Index, Var, bounds, ceil_divide, estimate, minimum
@@ -12,11 +15,14 @@ from tensorkiln.ir.kernel import Buffer, Kind, Stage, Store, holds, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr, argument, call, constant, select
+from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.nests import Span, whole
 from tensorkiln.schedule.cpu.point import Binding, Context, Point
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
 from tensorkiln.schedule.powers import power_of_two_above
+from tensorkiln.schedule.sort_keys import sort_key
+from tensorkiln.schedule.stages import with_results
 
 # Counting ranks is quadratic; it loses to the radix sort beyond this many vectors.
 _RANKED_VECTORS = 10
@@ -29,9 +35,12 @@ _SKIPPED_BLOCK = 32
 def key_sort_line(context: Context, stage: Stage, key: Expr, at: Binding) -> None:
     b, (axis,) = context.b, stage.inner
     length = axis.extent
+    sorter = _Sorter(context, DType.U32 if bounds(length)[1] < 1 << 31 else DType.U64)
+    if len(stage.inputs) == 1 and stage.kept is None and bounds(length)[0] >= tuning.BARE_SORT_LENGTH:
+        _sort_bare(sorter, stage, at)
+        return
     keys = context.scratch(key.dtype, ceil_divide(length, _SKIPPED_BLOCK) * _SKIPPED_BLOCK)
     emit_map(context, whole([axis]), [Store(keys, axis.value, key)], at)
-    sorter = _Sorter(context, DType.U32 if bounds(length)[1] < 1 << 31 else DType.U64)
     groups = 0 if stage.kept is None else max(power_of_two_above(2 * stage.kept), 16)
     if stage.kept is not None and 2 * groups <= bounds(length)[0]:
         threshold = sorter.threshold(keys, length, groups, stage.kept)
@@ -48,6 +57,17 @@ def key_sort_line(context: Context, stage: Stage, key: Expr, at: Binding) -> Non
 
     with b.fence():
         b.loop(length if stage.kept is None else stage.kept, fetch)
+
+
+def _sort_bare(sorter: _Sorter, stage: Stage, at: Binding) -> None:
+    """The elements themselves move, and each pass works out their keys again."""
+    context, (axis,), (element,) = sorter.context, stage.inner, stage.inputs
+    key = sort_key(replace(stage, inputs=(argument(0, element.dtype),)))
+    assert key is not None
+    elements = context.scratch(element.dtype, axis.extent)
+    emit_map(context, whole([axis]), [Store(elements, axis.value, element)], at)
+    ordered = sorter.by_radix(elements, axis.extent, None, estimate(axis.extent), key)
+    emit_map(context, whole([axis]), with_results(stage.stores, [load(ordered, axis.value)]), at)
 
 
 class _Sorter:
@@ -86,7 +106,11 @@ class _Sorter:
         order = self.context.scratch(self.counter, keys.size)
         few = _RANKED_VECTORS * self.context.lanes_of(keys.dtype)
         self.b.when(few - count, (), lambda: self._by_rank(keys, minimum(count, few), order))
-        self.b.when(count - few - 1, (), lambda: self._by_radix(keys, count, order, usual))
+
+        def by_radix() -> None:
+            self.by_radix(keys, count, order, usual, argument(0, keys.dtype))
+
+        self.b.when(count - few - 1, (), by_radix)
         return order
 
     def _by_rank(self, keys: Buffer, count: Index, order: Buffer) -> None:
@@ -101,16 +125,18 @@ class _Sorter:
                 count, lambda n: b.store(self._at(order, self.position(ranks, n, most)), self._as_counter(n))
             )
 
-    def _by_radix(self, keys: Buffer, count: Index, order: Buffer, usual: int) -> None:
-        b, dtype, scratch = self.b, keys.dtype, self.context.scratch
+    def by_radix(self, items: Buffer, count: Index, order: Buffer | None, usual: int, key: Expr) -> Buffer:
+        """Fills `order`, or else returns the sorted items. `key` takes an item as its argument."""
+        b, dtype, scratch = self.b, key.dtype, self.context.scratch
         bits = 11 if usual >= _WIDE_DIGIT_LENGTH else 8
         passes, values = -(-dtype.bits // bits), 1 << bits
         starts, place = scratch(self.counter, passes * values), Var("place", passes * values)
         emit_map(self.context, whole([place]), [Store(starts, place.value, constant(0, self.counter))])
 
-        def take(key: Register, number: int) -> Register:
-            """Reads and advances the counter of one digit of the key."""
-            shifted = b.apply("shift_right_logical", key, b.constant(number * bits, dtype))
+        def take(item: Register, number: int) -> Register:
+            """Reads and advances the counter of one digit of the item's key."""
+            (whole_key,) = Point(self.context, {}, arguments=[item]).values([key])
+            shifted = b.apply("shift_right_logical", whole_key, b.constant(number * bits, dtype))
             digit = self._as_index(b.apply("and", shifted, b.constant(values - 1, dtype)), values)
             pointer = self._at(starts, number * values + digit)
             with b.fence():
@@ -119,9 +145,9 @@ class _Sorter:
             return old
 
         def count_digits(n: Index) -> None:
-            key = b.load(self._at(keys, n))
+            item = b.load(self._at(items, n))
             for number in range(passes):
-                take(key, number)
+                take(item, number)
 
         def add_up(digit: Index, sums: State) -> State:
             pointers = [self._at(starts, number * values + digit) for number in range(passes)]
@@ -134,23 +160,24 @@ class _Sorter:
             b.loop(count, count_digits)
         with b.fence():
             b.fold(values, [b.constant(0, self.counter)] * passes, add_up)
-        key_buffers = keys, scratch(dtype, keys.size)
-        position_buffers = order, scratch(self.counter, keys.size)
+        item_buffers = items, scratch(items.dtype, items.size)
+        position_buffers = () if order is None else (order, scratch(self.counter, items.size))
+
+        def move(number: int, n: Index) -> None:
+            left = passes - 1 - number  # The last pass must write `order`.
+            item = b.load(self._at(item_buffers[number % 2], n))
+            moved = [(item_buffers[1 - number % 2], item)] if left or order is None else []
+            if position_buffers:
+                source = self._at(position_buffers[1 - left % 2], n)
+                moved.append((position_buffers[left % 2], b.load(source) if number else self._as_counter(n)))
+            to = self._as_index(take(item, number), items.size)
+            for buffer, value in moved:
+                b.store(self._at(buffer, to), value)
+
         for number in range(passes):
-
-            def move(n: Index, number: int = number) -> None:
-                left = passes - 1 - number  # The last pass must write `order`.
-                key = b.load(self._at(key_buffers[number % 2], n))
-                position = (
-                    b.load(self._at(position_buffers[1 - left % 2], n)) if number else self._as_counter(n)
-                )
-                to = self._as_index(take(key, number), keys.size)
-                b.store(self._at(position_buffers[left % 2], to), position)
-                if left:
-                    b.store(self._at(key_buffers[1 - number % 2], to), key)
-
             with b.fence():
-                b.loop(count, move)
+                b.loop(count, partial(move, number))
+        return item_buffers[passes % 2]
 
     def threshold(self, keys: Buffer, length: Index, groups: int, kept: int) -> Register:
         """A key that at least `kept` keys do not exceed: that many groups have their least key within it."""

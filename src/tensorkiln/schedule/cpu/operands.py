@@ -69,7 +69,7 @@ def _odd_lines(count: Index) -> Index:
 def _rows_that_stay_cached(distance: int) -> int:
     """Rows that lie a large power of two apart compete for the same few sets of L2."""
     fitting = tuning.SAME_SETS_BYTES // math.gcd(distance, tuning.SAME_SETS_BYTES)
-    return min(max(fitting, tuning.UNPACKED_DEPTHS[0]), tuning.UNPACKED_DEPTHS[1])
+    return min(max(fitting, tuning.LEAST_UNPACKED_TERMS), tuning.MOST_UNPACKED_TERMS)
 
 
 class Operands:

@@ -1,14 +1,27 @@
-"""Scatter stages. Updates are applied in order; threads and lanes divide the window between them."""
+"""Scatter stages. Updates are applied in order; lanes divide the window, and threads it or the target."""
 
 from __future__ import annotations
 
-from tensorkiln.ir.index import Var, estimate, minimum, stride_of, substitute
+from collections.abc import Callable
+from functools import partial
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.ir.index import Index, Var, ceil_divide, estimate, minimum, stride_of, substitute
 from tensorkiln.ir.kernel import Buffer, Stage
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import walk
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.combining import combine
-from tensorkiln.schedule.cpu.nests import Span, full_vectors, nest, points, size_of, vector_loop, whole
+from tensorkiln.schedule.cpu.nests import (
+    Span,
+    block_of,
+    full_vectors,
+    nest,
+    points,
+    size_of,
+    vector_loop,
+    whole,
+)
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tasks import in_parallel
 from tensorkiln.schedule.cpu.vectorising import Body, choose_vector_axis
@@ -22,11 +35,9 @@ def _is_large(buffer: Buffer) -> bool:
     return not isinstance(buffer.size, int) or buffer.size * buffer.dtype.itemsize >= tuning.PREFETCHED_BYTES
 
 
-def _prefetch_window(context: Context, stage: Stage, body: Body, piece: list[Span], at: Binding) -> None:
-    """Fetches the first lines of a later update's window, and of the rows that it gathers."""
-    b, (update,) = context.b, stage.inner
-    later = {span.var: span.start for span in piece}
-    later[update] = minimum(at[update] + tuning.PREFETCHED_UPDATES, update.extent - 1)
+def _prefetch_window(context: Context, stage: Stage, body: Body, piece: list[Span], number: Index) -> None:
+    """Fetches the first lines of an update's window, and of the rows that it gathers."""
+    b, later = context.b, {stage.inner[0]: number, **{span.var: span.start for span in piece}}
     gathers = [node for node in walk(stage.inputs) if node.op == "load" and node.operands]
     places = [(store.buffer, store.index, store.offset) for store in stage.stores]
     places += [(x.detail.buffer, x.detail.index, x.operands[0]) for x in gathers]
@@ -38,6 +49,36 @@ def _prefetch_window(context: Context, stage: Stage, body: Body, piece: list[Spa
             run = next((estimate(x.length) for x in piece if stride_of(index, x.var) == 1), 1)
             for element in range(0, min(run, _PREFETCHED_LINES * line), line):
                 b.effect("prefetch", b.address(first, element))
+
+
+def _own_updates(
+    context: Context, stage: Stage, owner: Index, apply: Callable[[Index, Callable[[Index], Index]], None]
+) -> None:
+    """Lists, a block at a time, the updates that start in one part of the target. Their order is kept."""
+    b, (store, *_), (update,) = context.b, stage.stores, stage.inner
+    chosen, share = (
+        b.allocate(DType.I64, tuning.CHOSEN_UPDATES),
+        ceil_divide(store.buffer.size, tuning.SCATTER_OWNERS),
+    )
+
+    def test(first: Index, n: Index, state: State) -> State:
+        assert store.offset is not None
+        (start,) = Point(context, {update: first + n}).values([store.offset])
+        place = b.apply("bitcast", b.apply("sub", start, b.index(owner * share)), dtype=DType.U64)
+        is_own = b.apply("lt", place, b.apply("convert", b.index(share), dtype=DType.U64))
+        b.store(b.offset(chosen, state[0]), b.index(first + n))
+        return [b.apply("add", state[0], b.apply("convert", is_own, dtype=DType.I64))]
+
+    def block(number: Index) -> None:
+        _, first, length = block_of(Span(update, 0, update.extent), number, tuning.CHOSEN_UPDATES)
+        (count,) = b.fold(length, [b.index(0)], partial(test, first))
+        with b.fence():
+            apply(
+                b.variable(count, tuning.CHOSEN_UPDATES + 1),
+                lambda n: b.variable(b.load(b.address(chosen, n)), update.extent),
+            )
+
+    b.loop(ceil_divide(update.extent, tuning.CHOSEN_UPDATES), block)
 
 
 def scatter_in_parallel(context: Context, stage: Stage) -> None:
@@ -65,7 +106,7 @@ def scatter_in_parallel(context: Context, stage: Stage) -> None:
                 point.write(store.buffer, store.index, new, start)
         return state
 
-    def run(piece: list[Span]) -> None:
+    def run(piece: list[Span], owner: Index | None = None) -> None:
         def line(at: Binding, state: State) -> State:
             if choice.var is None:
                 return element(at, SCALAR, state)
@@ -76,20 +117,36 @@ def scatter_in_parallel(context: Context, stage: Stage) -> None:
                 lanes //= 2
             return vector_loop(b, left, lanes, at, element)
 
-        def window(at: Binding, state: State) -> State:
-            if is_far_flung:
-                _prefetch_window(context, stage, body, piece, at)
+        def window(at: Binding, state: State = ()) -> State:
             is_inside = 0 if condition is None else Point(context, at).values([condition])[0]
             return b.when(
                 is_inside, state, lambda: nest(b, [x for x in piece if x.var != choice.var], at, line)
             )
 
-        nest(b, [*updates, *bound], {}, window)
+        def in_order(count: Index, number_of: Callable[[Index], Index]) -> None:
+            def one(n: Index) -> None:
+                later = minimum(n + tuning.PREFETCHED_UPDATES, count - 1)
+                _prefetch_window(context, stage, body, piece, number_of(later))
+                window({stage.inner[0]: number_of(n)})
+
+            b.loop(count, one)
+
+        if owner is not None:
+            _own_updates(context, stage, owner, in_order)
+        elif is_far_flung:
+            in_order(stage.inner[0].extent, lambda n: n)
+        else:
+            nest(b, [*updates, *bound], {}, window)
 
     def grain(var: Var) -> int:
         return max(_TASK_ELEMENTS, choice.lanes) if var in (choice.var, stage.axes[-1]) else 1
 
     ordered = sorted(free, key=lambda span: span.var == choice.var)
-    in_parallel(
-        b, ordered, choice.cycles * points([*updates, *bound]), grain, run, work=size_of([*updates, *bound])
+    cycles, width = choice.cycles * points([*updates, *bound]), size_of(free)
+    is_narrow = (
+        isinstance(width, int) and tuning.OWNED_WINDOW <= width < tuning.SCATTER_OWNERS * _TASK_ELEMENTS
     )
+    if is_far_flung and is_narrow and points(updates) >= tuning.CHOSEN_UPDATES:
+        b.tasks(tuning.SCATTER_OWNERS, partial(run, ordered))
+    else:
+        in_parallel(b, ordered, cycles, grain, run, work=size_of([*updates, *bound]))

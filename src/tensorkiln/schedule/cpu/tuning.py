@@ -40,6 +40,9 @@ MOST_UNROLLED_VECTORS = 8
 # The widest stride that is read as whole vectors and shuffled, rather than gathered.
 SHUFFLED_STRIDE = 4
 
+# A line this long is sorted without its keys and positions, which would crowd the cache.
+BARE_SORT_LENGTH = 32 * 1024
+
 # A block of the right operand of a product stays in L2 while the left one streams past.
 PACKED_BLOCK_BYTES = 192 * 1024
 # The sum is cut where one strip of that block would grow past this.
@@ -54,7 +57,8 @@ BLOCK_COLUMNS = 512
 # With so few rows, the right operand is not read often enough to pay for packing it.
 UNPACKED_ROWS = 56
 # The sum over a large one is then cut into so few terms at a time, at least and at most.
-UNPACKED_DEPTHS = (16, 64)
+LEAST_UNPACKED_TERMS = 16
+MOST_UNPACKED_TERMS = 64
 # Rows that together span a power of two up to this long fit in L2, however its sets fall.
 SAME_SETS_BYTES = 256 * 1024
 # With so few rows, it is cheaper to transpose the left operand and the result than a larger right one.
@@ -65,6 +69,11 @@ PREFETCHED_BYTES = 256 * 1024
 PREFETCHING_BANDS = 8
 # A scatter into so large a buffer looks ahead by this many updates.
 PREFETCHED_UPDATES = 12
+# If its windows are this wide, yet too narrow to share, so many tasks each own a part of the buffer.
+# Each task reads all the starts, and lists its own updates among so many at a time.
+OWNED_WINDOW = 16
+SCATTER_OWNERS = 4
+CHOSEN_UPDATES = 1024
 # A very short sum is unrolled, up to this many multiply-adds.
 UNROLLED_TILE_OPS = 64
 # A product is cut into at least this many tasks if it can be, so that threads finish together.
