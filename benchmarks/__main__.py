@@ -34,7 +34,7 @@ def parse_engines(_context: click.Context, _parameter: click.Parameter, text: st
     "--engines", default=",".join(PACKAGES), callback=parse_engines, help="tk is short for tensorkiln."
 )
 @click.option("--suite", type=click.Choice(["core", "all"]), help="[default: core, or all with patterns]")
-@click.option("--rounds", type=click.IntRange(min=1), default=5, help="Turns that each engine gets.")
+@click.option("--rounds", type=click.IntRange(min=1), default=11, help="Turns that each engine gets.")
 @click.option("--timeout", type=click.FloatRange(min=0), default=120, help="Seconds for a compile or a turn.")
 @click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Save every figure."

@@ -31,10 +31,7 @@ text{fill:#e6edf3}.quiet{fill:#9da7b1}.card{fill:#0d1117;stroke:#3d444d}
 
 
 def read_row(entry: dict[str, Any]) -> Row:
-    cells = {
-        engine: Cell(**{key: value for key, value in cell.items() if key != "run_seconds"})
-        for engine, cell in entry["engines"].items()
-    }
+    cells = {engine: Cell(**cell) for engine, cell in entry["engines"].items()}
     return Row(entry["name"], cells, Floor(**entry["floor"]))
 
 

@@ -1,8 +1,10 @@
 """Compiles, checks and times one program on several engines, which take turns."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import truediv
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from benchmarks.case import Case
 from benchmarks.engines import ENGINES
 from benchmarks.worker import Failure, Worker
 
-ROUND_SECONDS = 0.1
+ROUND_SECONDS = 0.04
 
 
 @dataclass
@@ -26,15 +28,11 @@ class Cell:
     error: float | None = None
     memory_bytes: int | None = None
     round_seconds: list[float] = field(default_factory=list)
+    run_seconds: float | None = None
 
     @property
     def ok(self) -> bool:
         return self.status == "ok"
-
-    @property
-    def run_seconds(self) -> float:
-        """The best round, since disturbance from outside only ever adds time."""
-        return min(self.round_seconds)
 
 
 def measure(
@@ -58,7 +56,20 @@ def measure(
         for worker, cell in healthy()[:: -1 if index % 2 else 1]:
             with _recording_failure(cell):
                 cell.round_seconds.append(worker.request("time", ROUND_SECONDS))
+    timed = [cell for _, cell in healthy()]
+    for cell, seconds in zip(timed, at_one_pace([cell.round_seconds for cell in timed]), strict=True):
+        cell.run_seconds = seconds
     return {worker.name: cell for worker, cell in cells.items()}
+
+
+def at_one_pace(engines: Sequence[Sequence[float]]) -> list[float]:
+    """Each engine's time, from its rounds, on a machine whose speed changes from round to round.
+
+    Comparing the engines' best rounds would reward whichever was lucky. So each is compared with the mean of
+    its own round, and its median share is scaled to the fastest round.
+    """
+    paces = [statistics.geometric_mean(round) for round in zip(*engines, strict=True)]
+    return [statistics.median(map(truediv, rounds, paces)) * min(paces) for rounds in engines]
 
 
 def _compile_and_check(

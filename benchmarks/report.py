@@ -34,10 +34,7 @@ class Row:
         return pair[0] / pair[1]
 
     def to_json(self) -> dict[str, Any]:
-        cells = {
-            name: asdict(cell) | {"run_seconds": cell.run_seconds if cell.ok else None}
-            for name, cell in self.cells.items()
-        }
+        cells = {name: asdict(cell) for name, cell in self.cells.items()}
         for cell in cells.values():
             if cell["error"] == float("inf"):  # which JSON cannot say
                 cell["error"] = None

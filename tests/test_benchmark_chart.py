@@ -6,12 +6,12 @@ from click.testing import CliRunner
 
 from benchmarks import chart
 from benchmarks.floor import Floor
-from benchmarks.measure import Cell
+from benchmarks.measure import Cell, at_one_pace
 from benchmarks.report import Row
 
 
 def row(name, *seconds):
-    cells = [Cell(compile_seconds=1.0, round_seconds=[each]) if each else Cell("failed") for each in seconds]
+    cells = [Cell(compile_seconds=1.0, run_seconds=each) if each else Cell("failed") for each in seconds]
     return Row(name, dict(zip(("tensorkiln", "xla", "iree"), cells, strict=True)), Floor(0.5, 0.25)).to_json()
 
 
@@ -41,3 +41,8 @@ def test_wins_losses_and_failures_are_all_shown(tmp_path):
 
 def test_a_page_without_markers_is_left_alone(tmp_path):
     assert run(tmp_path, "prose\n") == (1, "prose\n")
+
+
+def test_one_lucky_turn_does_not_decide_a_ratio():
+    ours, peer = at_one_pace([[2, 2, 2, 1, 2], [3, 1.5, 3, 1.5, 3]])
+    assert (ours, peer) == pytest.approx((1, 1.5))

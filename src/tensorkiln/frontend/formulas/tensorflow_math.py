@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
-
 from tensorkiln.base.dtypes import DType, unsigned
 from tensorkiln.frontend.formulas import complex_math
 from tensorkiln.frontend.formulas.tensor import Tensor, part_type, where
@@ -93,4 +91,6 @@ def cast(x: Tensor, dtype: DType, truncate: bool) -> Tensor:
 
 
 def _fraction_bits(dtype: DType) -> int:
+    import ml_dtypes  # Late, since importing it can take longer than a compile.
+
     return int(ml_dtypes.finfo(dtype.numpy).nmant)  # type: ignore[no-untyped-call]

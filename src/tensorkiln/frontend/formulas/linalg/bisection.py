@@ -34,9 +34,11 @@ def _tridiagonal_form(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     def step(number: Tensor, a: Tensor, done: Tensor, taus: Tensor) -> list[Tensor]:
         vector, tau, stored = householder(read_at(a, 1, number).conjugate(), number + 1)
-        image = m.transposed((a * vector).sum(2, keep=True)) * tau
+        is_below, is_right = m.positions(a, 1) > number, m.positions(a, 2) > number
+        image = m.transposed(where(is_below, m.multiply(a, m.transposed(vector), start=number), 0)) * tau
         other = image - (image.conjugate() * vector).sum(2, keep=True) * tau * 0.5 * vector
-        a = a - (m.transposed(vector) * other.conjugate() + m.transposed(other) * vector.conjugate())
+        change = m.transposed(vector) * other.conjugate() + m.transposed(other) * vector.conjugate()
+        a = where(is_below & is_right, a - change, a)
         return [a, write_at(done, stored, 1, number), write_at(taus, tau.take(2, 0), 1, number)]
 
     a, done, taus = repeat(size - 1, [a, a.like(0), full(a.builder, [batch, size - 1], 0, a.dtype)], step)

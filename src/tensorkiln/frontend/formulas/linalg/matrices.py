@@ -1,8 +1,8 @@
 """What the factorisations share.
 
-Their loops keep every shape fixed and mask what is finished, so a program's size does not depend
-on the matrix's, which may be symbolic. Large matrices go a block at a time, so that most of the
-work is in matrix products.
+Their loops keep every shape fixed and mask what is finished, which schedules then skip. So a program's size
+does not depend on the matrix's, which may be symbolic. Large matrices go a block at a time, so that most of
+the work is in matrix products.
 """
 
 from __future__ import annotations

@@ -30,8 +30,8 @@ def qr(a: Tensor, steps: Index) -> tuple[Tensor, Tensor]:
         )
         panel = m.transposed(panel)
         if block != a.shape[2]:
-            is_right = m.positions(a, 2) >= start
-            a = where(is_right, _apply_block(panel, new, start, a, is_adjoint=True), a)
+            is_right = m.positions(a, 2) >= start + m.size_like(start, block)
+            a = _apply_block(panel, new, start, a, is_adjoint=True, is_wanted=is_right)
         return [write_at(a, panel, 2, start), write_at(taus, new, 1, start)]
 
     # Where only zeros lie below the diagonal, the reflection is the identity.
@@ -75,14 +75,17 @@ def householder(column: Tensor, row: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _reflect(panel: Tensor, taus: Tensor, number: Tensor, row: Tensor) -> list[Tensor]:
     """One step on columns laid as rows: clears column `number` below `row`, and updates those after it."""
     vector, tau, stored = householder(read_at(panel, 1, number), row)
-    weights = (panel * vector.conjugate()).sum(2, keep=True) * tau.conjugate()
-    is_changed = (m.positions(panel, 2) >= row) & (m.positions(panel, 1) > number)
+    is_later = m.positions(panel, 1) > number
+    weights = where(is_later, m.multiply(panel, m.adjoint(vector), start=row), 0) * tau.conjugate()
+    is_changed = (m.positions(panel, 2) >= row) & is_later
     panel = write_at(where(is_changed, panel - weights * vector, panel), stored, 1, number)
     return [panel, write_at(taus, tau.take(2, 0), 1, number)]
 
 
-def _apply_block(panel: Tensor, taus: Tensor, start: Tensor, c: Tensor, *, is_adjoint: bool) -> Tensor:
-    """Multiplies `c` by the product of a panel's reflections, or by its adjoint.
+def _apply_block(
+    panel: Tensor, taus: Tensor, start: Tensor, c: Tensor, *, is_adjoint: bool, is_wanted: Tensor
+) -> Tensor:
+    """Multiplies the wanted columns of `c` by the product of a panel's reflections, or by its adjoint.
 
     The result is `c - V y`, where each row of y is `tau v^H` times c as the earlier reflections
     leave it. That is a triangular system.
@@ -90,12 +93,15 @@ def _apply_block(panel: Tensor, taus: Tensor, start: Tensor, c: Tensor, *, is_ad
     rows, heads = m.positions(panel, 1), m.positions(panel, 2) + start
     vectors = where(rows > heads, panel, rows.equal(heads).to(panel.real.dtype))
     scaled = (taus.conjugate() if is_adjoint else taus).reshape([*taus.shape, 1]) * m.adjoint(vectors)
-    y = solve(m.multiply(scaled, vectors), m.multiply(scaled, c), is_lower=is_adjoint, is_unit=True)
-    return c - m.multiply(vectors, y)
+    sides = where(is_wanted, m.multiply(scaled, c, start=start), 0)
+    y = solve(m.multiply(scaled, vectors, start=start), sides, is_lower=is_adjoint, is_unit=True)
+    return where(is_wanted & (m.positions(c, 1) >= start), c - m.multiply(vectors, y), c)
 
 
-def apply_q(packed: Tensor, taus: Tensor, c: Tensor, *, is_adjoint: bool = False) -> Tensor:
-    """`Q c`, or `Q^H c`."""
+def apply_q(
+    packed: Tensor, taus: Tensor, c: Tensor, *, is_adjoint: bool = False, is_diagonal: bool = False
+) -> Tensor:
+    """`Q c`, or `Q^H c`. In `Q c` for a diagonal `c`, each block leaves the columns before it as they are."""
     steps = taus.shape[1]
     if 0 in (steps, *c.shape):
         return c
@@ -108,11 +114,16 @@ def apply_q(packed: Tensor, taus: Tensor, c: Tensor, *, is_adjoint: bool = False
             number, block
         )
         panel = read_at(packed, 2, start, block)
-        return [_apply_block(panel, read_at(taus, 1, start, block), start, c, is_adjoint=is_adjoint)]
+        is_wanted = m.positions(c, 2) >= (start if is_diagonal else 0)
+        return [
+            _apply_block(
+                panel, read_at(taus, 1, start, block), start, c, is_adjoint=is_adjoint, is_wanted=is_wanted
+            )
+        ]
 
     return repeat(count, [c], step)[0]
 
 
 def form_q(packed: Tensor, taus: Tensor) -> Tensor:
     """As many columns of Q as `packed` has."""
-    return apply_q(packed, taus, m.identity(packed, *packed.shape[1:]))
+    return apply_q(packed, taus, m.identity(packed, *packed.shape[1:]), is_diagonal=True)
