@@ -233,7 +233,7 @@ class ContractSchedule:
     ) -> State:
         """A few bands prefetch at every step. Many would fetch each line again and again, so they share."""
         if ahead is None:
-            return sum_tile(None)
+            return sum_tile(self.operands.next_band(rows.start + band * self.tile.rows))
         b, tile, lines = self.context.b, self.tile, self.operands.lines
         height = min(self.row.extent, self.block_rows) if isinstance(self.row.extent, int) else rows.length
         turns = ceil_divide(height, tile.rows) // lines

@@ -193,6 +193,23 @@ class Operands:
                 return [Span(run, 0, product(span.length for span in spans))], changes
         return list(inner), {}
 
+    def next_band(self, row: Index) -> Access | None:
+        """What a tile should prefetch at each step if a long left operand streams past a few columns."""
+        (term, *others), itemsize = self.inner, self.left.dtype.itemsize
+        if self._is_large or self.packs_left or others or not _is_plain(self.left) or self.left.operands:
+            return None
+        buffer, index, _ = self.left.detail
+        is_dense = stride_of(index, term) == 1 and stride_of(index, self.row) == term.extent
+        is_long = points(whole([self.row, term])) * itemsize >= tuning.PREFETCHED_BYTES
+        if not (
+            is_dense
+            and is_long
+            and estimate(self.column.extent) <= tuning.STREAMED_STRIPS * self.tile.columns
+        ):
+            return None
+        first = substitute(index, {self.row: row + self.tile.rows, term: 0})
+        return Access(buffer, first + term.value * self.tile.rows)
+
     def next_block(self, column: Index, block_columns: int, chunk: Index, band: Index) -> Access | None:
         """What a tile should prefetch at each step, so that the next block comes from memory meanwhile.
 

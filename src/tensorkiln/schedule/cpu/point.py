@@ -83,6 +83,12 @@ class Point:
             self._values[node] = self._evaluate(node, [self._values[x] for x in node.operands])
         return [self._values[root] for root in roots]
 
+    def moved(self, binding: Binding, lanes: Lanes) -> Point:
+        """Another point, at which all that this one has computed is the same."""
+        point = Point(self.context, binding, lanes, self.arguments)
+        point._values = dict(self._values)
+        return point
+
     def vectors(self, roots: Sequence[Expr]) -> list[Register]:
         return [self.b.splat(value, self.lanes.count) for value in self.values(roots)]
 

@@ -94,8 +94,11 @@ def scatter_in_parallel(context: Context, stage: Stage) -> None:
         not bound and len(updates) == 1 and offset is not None and _is_large(stage.stores[0].buffer)
     )
 
-    def element(at: Binding, lanes: Lanes, state: State) -> State:
-        point = Point(context, at, lanes)
+    roots = [*stage.inputs, *([] if offset is None else [offset])]
+    same_in_window = [node for node in walk(roots) if body.depends[node].isdisjoint(x.var for x in free)]
+
+    def element(shared: Point, at: Binding, lanes: Lanes, state: State) -> State:
+        point = shared.moved(at, lanes)
         start = None if offset is None else point.values([offset])[0]
         incoming = point.vectors(stage.inputs)
         with b.fence():
@@ -107,21 +110,21 @@ def scatter_in_parallel(context: Context, stage: Stage) -> None:
         return state
 
     def run(piece: list[Span], owner: Index | None = None) -> None:
-        def line(at: Binding, state: State) -> State:
+        def line(shared: Point, at: Binding, state: State) -> State:
             if choice.var is None:
-                return element(at, SCALAR, state)
+                return element(shared, at, SCALAR, state)
             left, lanes = piece[-1], choice.lanes
             # No mask if it can be avoided: a load that overlaps an earlier store in part must wait for it.
             while lanes > 1 and isinstance(left.length, int):
-                _, left = full_vectors(b, left, lanes, at, element, state)
+                _, left = full_vectors(b, left, lanes, at, partial(element, shared), state)
                 lanes //= 2
-            return vector_loop(b, left, lanes, at, element)
+            return vector_loop(b, left, lanes, at, partial(element, shared))
 
         def window(at: Binding, state: State = ()) -> State:
-            is_inside = 0 if condition is None else Point(context, at).values([condition])[0]
-            return b.when(
-                is_inside, state, lambda: nest(b, [x for x in piece if x.var != choice.var], at, line)
-            )
+            shared, lines = Point(context, at), [x for x in piece if x.var != choice.var]
+            shared.values(same_in_window)
+            is_inside = 0 if condition is None else shared.values([condition])[0]
+            return b.when(is_inside, state, lambda: nest(b, lines, at, partial(line, shared)))
 
         def in_order(count: Index, number_of: Callable[[Index], Index]) -> None:
             def one(n: Index) -> None:

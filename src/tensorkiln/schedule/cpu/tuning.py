@@ -65,6 +65,8 @@ SAME_SETS_BYTES = 256 * 1024
 TURNED_ROWS = 64
 # A right operand this large is likely to come from beyond L2, so its next block is prefetched.
 PREFETCHED_BYTES = 256 * 1024
+# So is a left operand, if it meets no more strips of columns than this.
+STREAMED_STRIPS = 4
 # With so many bands of rows for each cache line of a strip's width, they share out that prefetching.
 PREFETCHING_BANDS = 8
 # A scatter into so large a buffer looks ahead by this many updates.
