@@ -44,6 +44,9 @@ _RADIX = 16
 _LARGEST_MATRIX = 64
 # Transforms that run side by side. With more, a pass's many streams would crowd each other out of L1.
 _LANES = 8
+# So many transforms pay for the longer compile of butterflies, unless they are this short.
+_MANY = 64
+_SHORT = 7
 _SQUARED_LENGTH = 4096  # From here on, one transform is cut into enough short ones to fill the lanes.
 
 
@@ -81,7 +84,7 @@ def _along(x: Tensor, axis: int, transform: Callable[[Tensor], Tensor]) -> Tenso
         product(after) == 1
         and isinstance(count, int)
         and count >= _LANES
-        and not is_at_most(length, _LARGEST_MATRIX)
+        and not is_at_most(length, _LARGEST_MATRIX if count < _MANY else _SHORT)
     ):
         result = _side_by_side(x.reshape([count, length]), count, transform)
         shape = (*before, result.shape[1], *after)
@@ -127,7 +130,7 @@ def _radices(length: int) -> list[int] | None:
 def _transform(x: Tensor, sign: int) -> Tensor:
     """Unscaled. The input may be real."""
     outer, length, inner = x.shape[0], fixed(x.shape[1], "the length"), x.shape[2]
-    if is_at_most(_LANES, inner) and length > _LARGEST_MATRIX // 4 and (radices := butterfly_radices(length)):
+    if is_at_most(_LANES, inner) and length > (_SHORT if is_at_most(_MANY, outer * inner) else _LARGEST_MATRIX // 4) and (radices := butterfly_radices(length)):
         return transform_by_butterflies(x, radices, sign)
     if inner == 1 and length >= _SQUARED_LENGTH and butterfly_radices(length):
         return _as_square(x, length, sign)
@@ -175,11 +178,16 @@ def _bluestein(x: Tensor, length: int, sign: int) -> Tensor:
     return _transform(spectrum, 1).slice(1, 0, length) * weights
 
 
+def _is_halved(x: Tensor, length: int) -> bool:
+    is_wide = is_at_most(_LANES, x.shape[2]) and is_at_most(_MANY, x.shape[0] * x.shape[2])
+    return length % 2 == 0 and length > (2 * _SHORT if is_wide else _LARGEST_MATRIX)
+
+
 def _from_real(x: Tensor) -> Tensor:
     """For an even length, the even and odd samples are the two parts of one transform of half the length."""
     length = fixed(x.shape[1], "the length")
     half = length // 2
-    if length % 2 or length <= _LARGEST_MATRIX:
+    if not _is_halved(x, length):
         return _transform(x, -1).slice(1, 0, half + 1)
     packed = _transform(complex_from(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)), -1)
     outer, _, inner = packed.shape
@@ -196,7 +204,7 @@ def _to_real(x: Tensor, length: int) -> Tensor:
     """Unscaled. The first bin, and for an even length the last, count as real."""
     half, at = length // 2, x.iota(1)
     x = complex_from(x.real, where(at.equal(0) | (2 * at).equal(length), 0, x.imag))
-    if length % 2 or length <= _LARGEST_MATRIX:
+    if not _is_halved(x, length):
         return _transform(concatenate([x, x.slice(1, 1, length - half).reverse(1).conjugate()], 1), 1).real
     head, mirrored = x.slice(1, 0, half), x.reverse(1).conjugate().slice(1, 0, half)
     twiddles = roots_of_unity(np.arange(half), length, 1)[:, None]
