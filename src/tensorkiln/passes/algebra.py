@@ -12,6 +12,8 @@ from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.opcodes import OPCODES
 from tensorkiln.passes.constants import number_of
 
+_NESTED_CHOICES = 2  # As in a triangle of a factor that is NaN if it has failed.
+
 
 def simplify_elementwise(
     b: GraphBuilder, opcode: str, operands: Sequence[Value], dtype: DType
@@ -21,6 +23,8 @@ def simplify_elementwise(
         choice = number_of(first)
         if choice is not None or operands[1] is operands[2]:
             return operands[1] if choice else operands[2]
+        if (chosen := _assuming(b, operands[1], _flat(first), _NESTED_CHOICES)) is not operands[1]:
+            return b.apply("select", first, chosen, operands[2])
     elif opcode in ("neg", "not", "bitcast") and first.op == g.Elementwise(opcode):
         return b.bitcast(first.operands[0], dtype)
     elif (
@@ -35,6 +39,22 @@ def simplify_elementwise(
         if OPCODES[opcode].commutative and (number := number_of(first)) is not None:
             return _with_constant(b, opcode, operands[1], number)
     return None
+
+
+def _flat(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, g.Reshape) else x
+
+
+def _assuming(b: GraphBuilder, x: Value, condition: Value, depth: int) -> Value:
+    """`x` wherever the condition holds, without the choices that it then settles."""
+    choice = _flat(x)
+    if depth == 0 or choice.op != g.Elementwise("select"):
+        return x
+    own, chosen, other = choice.operands
+    if _flat(own) is condition:
+        return b.reshape(chosen, x.shape)
+    simpler = _assuming(b, chosen, condition, depth - 1)
+    return x if simpler is chosen else b.reshape(b.apply("select", own, simpler, other), x.shape)
 
 
 def _holds_all_of(wide: DType, narrow: DType) -> bool:

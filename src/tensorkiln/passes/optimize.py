@@ -2,6 +2,7 @@
 
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.passes.batch_last import put_batches_last
 from tensorkiln.passes.combiners import free_the_order
 from tensorkiln.passes.control_flow import scatter_to_known_place, simplify_loop, take_known_branch
 from tensorkiln.passes.layout import orient_product
@@ -21,5 +22,5 @@ def optimize(graph: Graph) -> Graph:
         take_known_branch,
         scatter_to_known_place,
     )
-    graph = rewrite(graph, Simplifier(), *simplifying)
+    graph = put_batches_last(rewrite(graph, Simplifier(), *simplifying))
     return rewrite(graph, GraphBuilder(), fuse_multiply_add, pack_operand)

@@ -130,7 +130,11 @@ def _radices(length: int) -> list[int] | None:
 def _transform(x: Tensor, sign: int) -> Tensor:
     """Unscaled. The input may be real."""
     outer, length, inner = x.shape[0], fixed(x.shape[1], "the length"), x.shape[2]
-    if is_at_most(_LANES, inner) and length > (_SHORT if is_at_most(_MANY, outer * inner) else _LARGEST_MATRIX // 4) and (radices := butterfly_radices(length)):
+    if (
+        is_at_most(_LANES, inner)
+        and length > (_SHORT if is_at_most(_MANY, outer * inner) else _LARGEST_MATRIX // 4)
+        and (radices := butterfly_radices(length))
+    ):
         return transform_by_butterflies(x, radices, sign)
     if inner == 1 and length >= _SQUARED_LENGTH and butterfly_radices(length):
         return _as_square(x, length, sign)

@@ -14,9 +14,11 @@ import numpy as np
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.formulas.tensor import Tensor, dot, flatten, full, where
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.index import Index, ceil_divide, maximum
+from tensorkiln.ir.index import Index, ceil_divide, is_at_most, maximum
 
 _BLOCK = 32  # Deep enough for a product to run near its peak; a panel of this many rows stays in cache.
+_NESTED = 4
+_NESTED_SIZE = 768
 
 
 def blocks(size: Index) -> tuple[Index, Index]:
@@ -25,6 +27,19 @@ def blocks(size: Index) -> tuple[Index, Index]:
         return maximum(ceil_divide(size, _BLOCK), 1), _BLOCK  # The loops read a block even if it is 0.
     count = max(size // _BLOCK, 1)
     return count, -(-size // count)
+
+
+def nested_blocks(size: Index) -> tuple[Index, Index]:
+    """As `blocks`, but a matrix that outgrows the caches is cut into blocks of blocks."""
+    if not isinstance(size, int) or size < _NESTED_SIZE:
+        return blocks(size)
+    count = size // (_NESTED * _BLOCK)
+    return count, -(-size // (count * _NESTED)) * _NESTED
+
+
+def inner_blocks(block: Index) -> tuple[Index, Index]:
+    """How one of `nested_blocks` is cut in turn."""
+    return (_NESTED, block // _NESTED) if is_at_most(_NESTED * _BLOCK, block) else (block, 1)
 
 
 def transposed(a: Tensor) -> Tensor:

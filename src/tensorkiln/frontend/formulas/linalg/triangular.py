@@ -44,7 +44,7 @@ def cholesky(a: Tensor, *, is_lower: bool) -> Tensor:
         return a
     if is_lower:
         return m.adjoint(cholesky(m.adjoint(a), is_lower=False))
-    size, (count, block) = a.shape[1], m.blocks(a.shape[1])
+    size, (count, block) = a.shape[1], m.nested_blocks(a.shape[1])
     upper = m.grow_with_identity(a, count * block)
     return m.corner(_factor_rows(upper, m.size_like(m.positions(a, 1), 0), count, block), size, size)
 
@@ -60,7 +60,7 @@ def _factor_rows(rows: Tensor, offset: Tensor, count: Index, block: Index) -> Te
         earlier = m.multiply(m.adjoint(read_at(factor, 2, column, block)), factor, stop=start)
         rest = where(at >= column, read_at(factor, 1, start, block) - earlier, 0)
         if block != 1:
-            return [write_at(factor, _factor_rows(rest, column, block, 1), 1, start)]
+            return [write_at(factor, _factor_rows(rest, column, *m.inner_blocks(block)), 1, start)]
         pivot = read_at(rest, 2, column).real
         root = where(pivot > 0, pivot, math.nan).apply("sqrt")
         return [write_at(factor, where(at > column, rest / root, where(at.equal(column), root, 0)), 1, start)]
