@@ -125,8 +125,8 @@ class _Steps:
 
     def attributes(self) -> str:
         """A long list of calls that runs once gains nothing from optimising, which takes twice the time."""
-        runs_once = all(isinstance(step, Launch | Copy) for step in self.plan.steps)
-        return "nounwind noinline" + " optnone" * (runs_once and len(self.plan.steps) >= _LEAST_PLAIN_STEPS)
+        is_long = len(self.plan.steps) >= _LEAST_PLAIN_STEPS
+        return "nounwind noinline" + " optnone" * (is_long and self.plan.is_straight)
 
     def size(self, index: Index) -> str:
         return emit_size(self.f, index, self.sizes)

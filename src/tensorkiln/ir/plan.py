@@ -106,6 +106,11 @@ class Plan:
         pairs = dict.fromkeys((launch.kernel.fingerprint, launch.sizes) for launch in launches)
         return {pair: number for number, pair in enumerate(pairs)}
 
+    @cached_property
+    def is_straight(self) -> bool:
+        """Whether it has no loop or branch."""
+        return all(isinstance(step, Launch | Copy) for step in self.steps)
+
     def kernels(self) -> list[Kernel]:
         """The distinct kernels, in order of first use."""
         launches = (step for step in walk_steps(self.steps) if isinstance(step, Launch))

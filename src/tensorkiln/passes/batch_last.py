@@ -1,7 +1,7 @@
 """Moves the batch axis last in loops over many small problems, so that it fills the vectors.
 
-A `vmap` puts the batch first, and leaves innermost an axis of perhaps 3. Here each op of such a loop is wrapped
-in transposes. The simplifier cancels those between them, and the ones at the loop's edge remain.
+A `vmap` puts the batch first, and leaves innermost an axis of perhaps 3. Here each op of such a loop is
+wrapped in transposes. The simplifier cancels those between them, and the ones at the loop's edge remain.
 """
 
 from __future__ import annotations
