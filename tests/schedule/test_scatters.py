@@ -1,7 +1,14 @@
+import jax
 import numpy as np
 import pytest
+from jax import lax
 
-from tests.support.jax_programs import run
+from tensorkiln.schedule.cpu import tuning
+from tests.support.guard_pages import guarded
+from tests.support.jax_programs import compiled, lower, normal, run
+from tests.support.schedules import instructions, kernels_of, on_threads
+from tests.support.simulation import assert_same, whole
+from tests.support.targets import every_cpu_if_slow, gpu_too_if_slow
 
 
 @pytest.mark.parametrize("width", [1, 3, 15, 200])
@@ -15,3 +22,106 @@ def test_a_large_scatter_looks_ahead_without_changing_its_result(width, updates)
     np.add.at(expected, receivers[:-1], table[senders[:-1]])
     (found,) = run(lambda x, i, j: x.at[j].add(x[i]), table, senders, receivers)
     np.testing.assert_array_equal(found, expected)
+
+
+def is_shared_by_target(source):
+    """Each owner has a list of its own updates."""
+    has_list = any(x.detail == tuning.CHOSEN_UPDATES for x in instructions(source, "stack"))
+    return has_list and [x.operands[0].bits for x in instructions(source, "tasks")] == [tuning.SCATTER_OWNERS]
+
+
+def crowded_rows(rows, count):
+    """Many duplicates round the borders between owners, and some starts outside."""
+    borders = [rows * part // tuning.SCATTER_OWNERS + x for part in range(5) for x in range(-2, 3)]
+    return np.random.default_rng(count).choice([*borders, 2**31 - 1, -(2**31), 2**30], count).astype(np.int32)
+
+
+def scatter_rows(scatter, table, rows, updates):
+    return scatter(table, rows[:, None], updates, lax.ScatterDimensionNumbers((1,), (0,), (0,)))
+
+
+def in_order(combine, table, rows, updates):
+    table = table.copy()
+    for row, update in zip(rows, updates, strict=True):
+        if 0 <= row < len(table):
+            table[row] = combine(table[row], update)
+    return table
+
+
+@every_cpu_if_slow
+@pytest.mark.parametrize(
+    ("scatter", "combine", "width", "count"),
+    [(lax.scatter_add, np.add, 19, 3001), (lax.scatter, lambda _, new: new, 16, 1024)],
+    ids=["add", "set"],
+)
+def test_owners_keep_the_order_of_duplicates(target, scatter, combine, width, count):
+    arrays = normal((4099, width)), crowded_rows(4099, count), normal((count, width), seed=1)
+    source = lower(lambda *xs: scatter_rows(scatter, *xs), *arrays)
+    assert is_shared_by_target(source)
+    for threads in (1, 2, 5):
+        found = on_threads(threads, source, target)(*map(guarded, arrays), donate=[0])
+        assert_same(found, [in_order(combine, *arrays)])
+
+
+def test_one_owner_may_have_every_update_or_none():
+    table, updates = normal((4099, 19)), normal((2049, 19), seed=1)
+    source = lower(lambda *xs: scatter_rows(lax.scatter_add, *xs), table, np.zeros(2049, np.int64), updates)
+    assert is_shared_by_target(source)
+    executable = on_threads(2, source)
+    # The last one's offset wraps round to the inside.
+    for row in (0, 4098, 4099, -1, 2**63 - 1, -(2**63), 2**64 // 19 + 1):
+        arrays = table, np.full(2049, row), updates
+        assert_same(executable(*map(guarded, arrays), donate=[0]), [in_order(np.add, *arrays)])
+
+
+@pytest.mark.slow
+def test_owners_of_a_run_time_number_of_rows():
+    (rows,), count = jax.export.symbolic_shape("rows"), 1025
+    specs = map(jax.ShapeDtypeStruct, [(rows, 19), (count,), (count, 19)], ["f4", "i4", "f4"])
+    source = jax.export.export(jax.jit(lambda *xs: scatter_rows(lax.scatter_add, *xs)))(*specs)
+    assert is_shared_by_target(source)
+    executable = on_threads(2, source)
+    for rows in (1, 3, 7, 4099):
+        arrays = normal((rows, 19)), crowded_rows(rows, count), normal((count, 19), seed=1)
+        assert_same(executable(*map(guarded, arrays), donate=[0]), [in_order(np.add, *arrays)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "count"),
+    [(5003, 15, 1024), (4099, 19, 1023), (131, 19, 1024), (131, 1031, 1024)],
+    ids=["narrow", "few", "small", "wide"],
+)
+def test_other_scatters_have_no_owners(rows, width, count):
+    arrays = whole(rows, width), crowded_rows(rows, count), whole(count, width)
+    assert not is_shared_by_target(lower(lambda *xs: scatter_rows(lax.scatter_add, *xs), *arrays))
+
+
+def test_windows_that_may_cross_a_border_have_no_owners():
+    def function(x, starts, updates):
+        return lax.scatter_add(x, starts[:, None], updates, lax.ScatterDimensionNumbers((1, 2), (), (0,)))
+
+    table, updates = normal((4099, 19)), normal((1025, 2, 19), seed=1)
+    starts = crowded_rows(4099, 1025).clip(0, 4097)
+    source = lower(function, table, starts, updates)
+    assert not is_shared_by_target(source)
+    wanted = in_order(np.add, table, (starts[:, None] + [0, 1]).ravel(), updates.reshape(-1, 19))
+    assert_same(on_threads(2, source)(table, starts, updates), [wanted])
+
+
+@gpu_too_if_slow
+@pytest.mark.parametrize(
+    ("place", "count", "is_ahead"),
+    [
+        (lambda i: (i * i + 3 * i) // 7 % 101, 5003, True),
+        (lambda i: (i * i + 3 * i) // 7 % 101, 503, False),
+        (lambda i: i & 63, 5003, False),
+    ],
+    ids=["dear", "few", "cheap"],
+)
+def test_many_dear_starts_are_computed_ahead(target, place, count, is_ahead):
+    table, keys, updates = whole(101), whole(count, dtype=np.int32, most=999), whole(count)
+    source = lower(lambda x, keys, updates: x.at[place(keys)].add(updates), table, keys, updates)
+    stores = [x for kernel in kernels_of(source) for stage in kernel.stages for x in stage.stores]
+    assert any(x.buffer.size == count for x in stores) == is_ahead
+    found = compiled(source, targets=[target])(table, keys, updates)
+    assert_same(found, [in_order(np.add, table, place(keys), updates)])

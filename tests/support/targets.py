@@ -10,5 +10,17 @@ every_target = pytest.mark.parametrize("target", [*this_machine().targets, "gpu-
 cpu_and_gpu = pytest.mark.parametrize("target", ["host", "gpu-sim"])
 
 
+def _first_unless_slow(first, *others):
+    return pytest.mark.parametrize(
+        "target", [first, *(pytest.param(x, marks=pytest.mark.slow) for x in others)]
+    )
+
+
+# As above, but only the best CPU is among the quick tests.
+every_cpu_if_slow = _first_unless_slow(*this_machine().targets)
+every_target_if_slow = _first_unless_slow(*this_machine().targets, "gpu-sim")
+gpu_too_if_slow = _first_unless_slow("host", "gpu-sim")
+
+
 def build(function, *arguments, target="host", **options):
     return compiled(lower(function, *arguments), targets=[target], **options)

@@ -1,0 +1,103 @@
+"""Products with few rows do not pack their large right operand: they turn, or read it where it lies."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tensorkiln.base.options import Options
+from tensorkiln.base.targets import CPU_TARGETS
+from tensorkiln.schedule.cpu.contractions import ContractSchedule
+from tensorkiln.schedule.cpu.kernels import schedule_kernel
+from tests.support.guard_pages import guarded
+from tests.support.jax_programs import compiled, export, lower
+from tests.support.schedules import kernels_of, on_threads
+from tests.support.simulation import assert_same, whole
+from tests.support.targets import every_cpu_if_slow
+
+
+def schedule_of(source, target="x86-64-v3"):
+    """That of the program's only product."""
+    found = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ContractSchedule, "run", lambda self, *_: found.append(self))
+        for kernel in kernels_of(source):
+            schedule_kernel(kernel, CPU_TARGETS[target], Options())
+    (schedule,) = found
+    return schedule
+
+
+def check(function, *arrays, target="x86-64-v2"):
+    source, wanted = lower(partial(function, jnp), *arrays), function(np, *arrays)
+    executable = on_threads(3, source, target)
+    out = [guarded(np.zeros_like(x, order="C")) for x in wanted]
+    assert_same(executable(*map(guarded, arrays), out=out), wanted)
+    assert_same(executable(*(guarded(x, at_end=False) for x in arrays), donate=[len(arrays) - 1]), wanted)
+    return source
+
+
+@every_cpu_if_slow
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"), [(16, 67, 131, "f4"), (31, 1301, 523, "f4"), (47, 131, 101, "f8")]
+)
+def test_few_rows_times_a_transpose_is_turned(target, rows, depth, columns, dtype):
+    a, b = whole(rows, depth, dtype=dtype), whole(columns, depth, dtype=dtype)
+    assert schedule_of(check(lambda xp, a, b: [a @ b.T], a, b, target=target), target).is_turned
+
+
+def test_two_transposes_are_turned_whatever_the_rows():
+    assert schedule_of(check(lambda xp, a, b: [a.T @ b.T], whole(67, 159), whole(71, 67))).is_turned
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda xp, y, c: [xp.maximum(y + c[0], 0) * c[:, :1]],
+        lambda xp, y, c: [c - y, (y > c).astype(np.int8)],
+        lambda xp, y, c: [xp.where(xp.arange(131) >= 3 * xp.arange(31)[:, None], c - y, c)],
+    ],
+    ids=["bias", "two results", "masked"],
+)
+def test_a_turned_product_keeps_its_epilogue(epilogue):
+    arrays = whole(31, 67), whole(131, 67), whole(31, 131)
+    source = check(lambda xp, a, b, c: epilogue(xp, a @ b.T, c), *arrays, target="host")
+    assert schedule_of(source).is_turned and len(kernels_of(source)) == 1
+
+
+def test_a_batch_of_turned_products():
+    assert schedule_of(check(lambda xp, a, b: [a @ b.mT], whole(3, 16, 67), whole(3, 71, 67))).is_turned
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(9, 131, 131), (72, 199, 199), (16, 63, 131), (16, 131, 63), (48, 67, 131)],
+    ids=["idle lanes", "many rows", "shallow", "narrow", "nearly square"],
+)
+def test_other_products_are_not_turned(rows, depth, columns):
+    source = lower(lambda a, b: a @ b.T, whole(rows, depth), whole(columns, depth))
+    assert not schedule_of(source).is_turned
+
+
+def test_a_turned_product_of_run_time_size():
+    source = export(lambda a, b: a @ b.T, "16, k", "n, k")
+    assert schedule_of(source).is_turned
+    executable = compiled(source)
+    for depth, columns in [(1, 1), (3, 70), (67, 5), (1301, 131)]:
+        a, b = whole(16, depth), whole(columns, depth)
+        assert_same(executable(guarded(a), guarded(b)), [a @ b.T])
+
+
+@every_cpu_if_slow
+@pytest.mark.parametrize(("rows", "columns", "terms"), [(17, 4096, 16), (55, 1040, 64)])
+def test_few_rows_read_a_large_operand_in_place_a_few_terms_at_a_time(target, rows, columns, terms):
+    arrays = whole(rows, 131), whole(131, columns), whole(rows, columns)
+    operands = schedule_of(check(lambda xp, a, b, c: [c - a @ b], *arrays, target=target), target).operands
+    assert not operands.packs_right and terms // 2 < operands.depth <= terms
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "columns"), [(57, 1040), (17, 1041)], ids=["many rows", "ragged"])
+def test_other_large_operands_are_packed(rows, columns):
+    source = check(lambda xp, a, b: [a @ b], whole(rows, 131), whole(131, columns))
+    assert schedule_of(source).operands.packs_right
