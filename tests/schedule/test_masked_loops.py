@@ -85,6 +85,13 @@ def test_each_form_of_limit_is_exact(mask):
     assert is_shortened(check_masked_reduction(row_sums, by_column, whole(3, 131), limits(131)))
 
 
+def test_a_start_at_either_end_of_64_bits_does_not_overflow():
+    def mask(xp, x, n):
+        return positions(xp, x, np.int64)[1] > n
+
+    assert is_shortened(check_masked_reduction(row_sums, mask, whole(3, 131), limits(131, np.int64)))
+
+
 @every_cpu_if_slow
 @pytest.mark.parametrize(
     ("shape", "axis"), [((67, 37), 0), ((41, 2101), 0), ((70_001, 1), 0), ((67, 37), None)], ids=str

@@ -55,7 +55,8 @@ def in_order(combine, table, rows, updates):
     ids=["add", "set"],
 )
 def test_owners_keep_the_order_of_duplicates(target, scatter, combine, width, count):
-    arrays = normal((4099, width)), crowded_rows(4099, count), normal((count, width), seed=1)
+    """Rows start exactly on the borders."""
+    arrays = normal((4100, width)), crowded_rows(4100, count), normal((count, width), seed=1)
     source = lower(lambda *xs: scatter_rows(scatter, *xs), *arrays)
     assert is_shared_by_target(source)
     for threads in (1, 2, 5):
