@@ -66,10 +66,10 @@ def at_one_pace(engines: Sequence[Sequence[float]]) -> list[float]:
     """Each engine's time, from its rounds, on a machine whose speed changes from round to round.
 
     Comparing the engines' best rounds would reward whichever was lucky. So each is compared with the mean of
-    its own round, and its median share is scaled to the fastest round.
+    its own round, and its median share is scaled to the median round.
     """
     paces = [statistics.geometric_mean(round) for round in zip(*engines, strict=True)]
-    return [statistics.median(map(truediv, rounds, paces)) * min(paces) for rounds in engines]
+    return [statistics.median(map(truediv, rounds, paces)) * statistics.median(paces) for rounds in engines]
 
 
 def _compile_and_check(

@@ -45,4 +45,4 @@ def test_a_page_without_markers_is_left_alone(tmp_path):
 
 def test_one_lucky_turn_does_not_decide_a_ratio():
     ours, peer = at_one_pace([[2, 2, 2, 1, 2], [3, 1.5, 3, 1.5, 3]])
-    assert (ours, peer) == pytest.approx((1, 1.5))
+    assert (ours, peer) == pytest.approx((2, 3))

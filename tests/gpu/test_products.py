@@ -33,6 +33,28 @@ def test_register_tiles_with_ragged_edges_and_an_epilogue(small_gpu, shape, spel
     assert launch.detail.shared_bytes > 0
 
 
+@pytest.mark.parametrize("depth", [70, 1500])
+def test_steps_and_tiles_that_masks_rule_out_are_skipped(small_gpu, depth):
+    def masked(a, b, first, xp):
+        rows, columns = xp.arange(a.shape[0])[:, None], xp.arange(b.shape[1])
+        return xp.where((rows >= first) & (columns <= rows), a @ b, -1)
+
+    a, b = whole(150, depth), whole(depth, 141)
+    source = lower(lambda *xs: masked(*xs, jnp), a, b, np.int32(0))
+    exe = compiled(source, targets=["gpu-sim"])
+    for first in map(np.int32, (-(2**31), 0, 127, 128, 149, 2**31 - 1)):
+        assert_same(exe(a, b, first), [masked(a, b, first, np)])
+    assert any(loop.operands[0].bits is None for loop in instructions(source, "for"))
+
+
+def test_a_factorisation_sums_only_the_rows_that_are_done():
+    factor = np.tril(whole(200, 200) % 2, -1) * (np.arange(200) % 7 == 0) + np.eye(200, dtype=np.float32)
+    a = (factor @ factor.T).astype(np.float32)
+    source = lower(jnp.linalg.cholesky, a)
+    np.testing.assert_array_equal(compiled(source, targets=["gpu-sim"])(a)[0], factor)
+    assert any(loop.operands[0].bits is None for loop in instructions(source, "for"))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, ml_dtypes.bfloat16, np.float64])
 def test_other_types(small_gpu, dtype):
     check_against_cpu(jnp.matmul, whole(2, 64, 24, dtype=dtype), whole(2, 24, 56, dtype=dtype))

@@ -54,6 +54,13 @@ def test_a_function_is_never_given_a_made_up_value(device):
     assert total == (1000 // (x + 2)).sum()
 
 
+def test_a_function_is_given_true_sums_even_where_its_result_is_masked(device):
+    f = tk.extern("f", source="int f(int a) { if (a == 0) __builtin_trap(); return 1000 / a; }")
+    x, k = np.ones((64, 100), np.int32), np.int32(40)
+    exe = on(device, lowered(lambda x, k: jnp.where(jnp.arange(64) >= k, f(x.sum(1)), 0), x, k))
+    assert exe(x, k)[0].tolist() == [0] * 40 + [10] * 24
+
+
 def test_loops_tables_recursion_and_memory_functions(device):
     source = """#include <string.h>
     static const int primes[] = {2, 3, 5, 7, 11, 13, 17, 19};

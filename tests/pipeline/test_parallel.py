@@ -221,6 +221,33 @@ def test_threads_compile_at_once_into_one_cache(expected, tmp_path):
         assert set(built) == {expected}
 
 
+def test_an_interrupt_whose_traceback_is_collected_late_frees_nothing_twice():
+    script = """
+        import gc, os
+        import tensorkiln as tk
+        from tensorkiln.toolchain import llvm
+        from tests.support.caching import check, program
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        def attempt():
+            try:
+                tk.compile(program("abs"), cache=False)
+            except KeyboardInterrupt as error:
+                cycle = error
+                print("stopped")
+
+        os.environ["TENSORKILN_COMPILE_JOBS"] = "1"
+        llvm._unlocked_emit, real = lambda: interrupt, llvm._unlocked_emit
+        attempt()
+        gc.collect()
+        llvm._unlocked_emit = real
+        check(tk.compile(program("abs"), cache=False), "abs")
+    """
+    assert python(script) == "stopped"
+
+
 FORKS_WHILE_COMPILING = """
 import os, signal, sys, threading, time
 import tensorkiln as tk

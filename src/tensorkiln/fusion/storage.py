@@ -52,6 +52,7 @@ def stacked_parts(node: Node) -> list[tuple[Value, Shape]]:
     is_grid = (
         len(inner) == len(node.operands)
         and sum(len(x.operands) for x in inner) <= policy.STACKED_PARTS
+        and not any(isinstance(cell.op, g.Concatenate) for x in inner for cell in x.operands)
         and all(map(is_stack, inner))
     )
     corner: list[Index] = [0] * node.results[0].rank

@@ -51,6 +51,9 @@ def _verify_region(region: g.Region, defined: set[g.Value]) -> None:
                 tuple(types[0].shape[axis] for axis in op.axes) == node.operands[0].shape,
                 "a broadcast resizes",
             )
+        elif isinstance(op, g.Dot) and node.operands[2:]:
+            summed = [label for label in op.left_labels if label >= len(types[0].shape)]
+            _require(len(summed) == 1, "a product has a start and a stop, but not one summed axis")
         elif isinstance(op, g.While | g.Case):
             states = (
                 [node.operands, node.regions[1].results]

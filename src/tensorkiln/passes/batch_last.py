@@ -55,10 +55,17 @@ def _batch_of(loop: Node) -> int | None:
         batched = [x for x in (*node.operands, *node.results) if _is_batched(x, batch)]
         if not all(is_at_most(size, _LONGEST_ROW) for x in batched for size in x.shape[1:]):
             return None
-        if batched and (isinstance(node.op, _WITH_OWN_LAYOUT) or _is_tiled(node)):
+        if batched and (isinstance(node.op, _WITH_OWN_LAYOUT) or _is_tiled(node) or _picks_rows(node, batch)):
             return None
         has_rows = has_rows or len({x.size for x in batched}) > 1
     return batch if has_rows else None  # Elementwise work alone is one flat loop as it is.
+
+
+def _picks_rows(node: Node, batch: int) -> bool:
+    """Then the axis is no batch, but the steps of a scan or the rows of a table."""
+    if isinstance(node.op, g.Update):
+        return _is_batched(node.operands[0], batch) and not _is_batched(node.operands[1], batch)
+    return isinstance(node.op, g.Gather) and _is_batched(node.operands[0], batch) and 0 in node.op.axes
 
 
 def _is_tiled(node: Node) -> bool:
@@ -115,7 +122,7 @@ def _turn(
             return emit(op, list(map(turned, operands)))
         case g.Concatenate(axis) if axis:
             return emit(g.Concatenate(axis - 1), list(map(turned, operands)))
-        case g.Update() if _is_batched(operands[1], batch):
+        case g.Update():
             return emit(op, [*map(turned, operands[:2]), *operands[3:], operands[2]])
         case g.Reduce(axes, commutative) if 0 not in axes:
             return emit(g.Reduce(tuple(axis - 1 for axis in axes), commutative), list(map(turned, operands)))

@@ -25,7 +25,7 @@ def run_jobs(
 ) -> Generator[tuple[Job, KernelCode], None, None]:
     """Yields results as they come. Closing it cancels what has not started.
 
-    This thread calls `meanwhile` once the jobs are handed out.
+    This thread calls `meanwhile` once, while its own helpers work if it has any.
     """
     # The largest go out first, so that no worker is left with a long job at the end.
     ordered = sorted(jobs, key=_estimate, reverse=True)

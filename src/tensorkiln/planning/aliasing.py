@@ -1,7 +1,8 @@
 """Which outputs of a kernel may be written over which inputs.
 
 It rests on one promise from every schedule: at each point of a stage, all that the stores' values
-read at a store's index is read before any store, and no point runs twice.
+read at a store's index is read before any store, and no point runs twice. (A plain transpose may repeat
+points, but it reads nothing at its store's index.)
 """
 
 from __future__ import annotations

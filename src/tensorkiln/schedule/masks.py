@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.index import Index, Var, bounds, leaves, stride_of
 from tensorkiln.ir.kernel import Buffer, Kind, Stage, Store
+from tensorkiln.ir.loops import Register
+from tensorkiln.ir.loops_builder import LoopsBuilder
 from tensorkiln.ir.scalar import Expr, from_bits, walk
 from tensorkiln.schedule.stages import common_mask, simple_op
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+_FARTHEST = 1 << 60  # No position is so far, and adding one cannot overflow.
 
 
 class Limit(NamedTuple):
@@ -27,6 +31,17 @@ class Limit(NamedTuple):
 
 
 Limits: TypeAlias = tuple[Limit, ...]  # All hold.
+
+
+def margin(b: LoopsBuilder, limit: Limit, position: Index, scalar: Register | None) -> Register:
+    """The limit's sum as an i64, given its position and its scalar."""
+    total = b.apply("convert", b.index(position), dtype=DType.I64)
+    if scalar is None:
+        return total
+    if scalar.dtype is DType.I64:
+        least, most = (b.constant(x, DType.I64) for x in (-_FARTHEST, _FARTHEST))
+        scalar = b.apply("max", b.apply("min", scalar, most), least)
+    return b.apply("add" if limit.sign > 0 else "sub", total, b.apply("convert", scalar, dtype=DType.I64))
 
 
 def _position(x: Expr) -> Index | None:
@@ -91,7 +106,8 @@ def where_results_are_used(stage: Stage) -> Limits:
     needed: dict[Expr, Limits | None] = dict.fromkeys(roots, ())
     found = None
     for node in reversed(walk(roots)):
-        limits = needed[node] or ()
+        # A user's function may trap on a made-up value.
+        limits = () if node.op == "call" else needed[node] or ()
         found = _common(found, limits) if node.op == "argument" else found
         for number, operand in enumerate(node.operands):
             own = _with(limits, node.operands[0], number == 1) if node.op == "select" and number else limits

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
+from llvmlite.binding.context import GlobalContextRef
 
 from tensorkiln.base.targets import CPU_TARGETS, PTX_VERSIONS, CpuTarget, Target
 
 # Guards all use of LLVM but the back end, which has a context and a target machine to itself.
 LOCK = threading.RLock()
-_running_back_ends: set[AbstractContextManager[Any]] = set()  # Each holds one of these locks.
+_running_back_ends: set[AbstractContextManager[Any]] = set()  # A lock each, held while it runs.
 _idle_machines: dict[Target, list[Any]] = defaultdict(list)
 # Version 5 of AMD's code objects loads on more versions of ROCm than LLVM's default does.
 _AMD_FLAGS = (
@@ -108,11 +109,19 @@ def run_passes(module: Any, target: Target, *names: str) -> None:
     passes.run(module, pass_builder(target))
 
 
-def _prepare(text: str, target: Target) -> Any:
-    """Our code is already vectorised, unrolled and hoisted, so it needs very few passes."""
-    module = parse(text, target, llvm.create_context())
+def _prepare(text: str, target: Target) -> tuple[Any, Any]:
+    """A module in a context of its own, for `_dispose`. After an exception, the context is never freed."""
+    # This class has no finaliser, which could run before the module's, or outside `LOCK`.
+    context = GlobalContextRef(ffi.lib.LLVMPY_ContextCreate())
+    module = parse(text, target, context)
+    # Our code is already vectorised, unrolled and hoisted, so it needs very few passes.
     run_passes(module, target, "always_inliner", "sroa", "simplify_cfg")
-    return module
+    return module, context
+
+
+def _dispose(module: Any, context: Any) -> None:
+    module.close()
+    ffi.lib.LLVMPY_ContextDispose(context)
 
 
 def _prefix_local_names(module: Any, prefix: str) -> None:
@@ -124,9 +133,12 @@ def _prefix_local_names(module: Any, prefix: str) -> None:
 
 def prepare_text(text: str, target: Target, prefix: str) -> str:
     """All but the back end, which another process runs."""
-    with LOCK, _prepare(text, target) as module:
+    with LOCK:
+        module, context = _prepare(text, target)
         _prefix_local_names(module, prefix)
-        return str(module)
+        prepared = str(module)
+        _dispose(module, context)
+        return prepared
 
 
 def compile_object(text: str, target: Target) -> bytes:
@@ -151,7 +163,7 @@ def _run_back_end(text: str, target: Target, assembly_prefix: str | None) -> byt
     try:
         with running:
             with LOCK:
-                module, idle = _prepare(text, target), _idle_machines[target]
+                (module, context), idle = _prepare(text, target), _idle_machines[target]
                 if assembly_prefix is not None:
                     _prefix_local_names(module, assembly_prefix)
                 machine, emit = idle.pop() if idle else _new_machine(target), _unlocked_emit()
@@ -160,8 +172,9 @@ def _run_back_end(text: str, target: Target, assembly_prefix: str | None) -> byt
     finally:
         with LOCK:
             _running_back_ends.discard(running)
-    with LOCK, module, error:
+    with LOCK, error:
         idle.append(machine)
+        _dispose(module, context)
         if not buffer:
             raise RuntimeError(str(error))
         code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))

@@ -78,10 +78,8 @@ class ContractSchedule:
             flat.update(zip(axes, unflatten(var.value, [axis.extent for axis in axes]), strict=True))
         new = reindexer(lambda index: substitute(index, flat), {}, [roles.left, roles.right])
         self.counted = without_masked_terms(stage)[1]
-        self.stores, self.used = (
-            (flattened := stage.substituted(flat)).stores,
-            where_results_are_used(flattened),
-        )
+        flattened = stage.substituted(flat)
+        self.stores, self.used = flattened.stores, where_results_are_used(flattened)
 
         lanes = context.lanes_of(self.dtype)
         if isinstance(self.column.extent, int):

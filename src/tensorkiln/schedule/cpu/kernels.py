@@ -116,8 +116,10 @@ def _run_by_rows(context: Context, kernel: Kernel, stages: list[Stage]) -> None:
         _row_stage(context, _in_blocks(stage, temporaries, within), within, runs) for stage in shifted
     ]
 
+    sharings = share_temporaries(kernel)
+
     def task(piece: list[Span]) -> None:
-        for sharing in share_temporaries(kernel):
+        for sharing in sharings:
             memory = b.allocate(sharing[0].dtype, reduce(maximum, (x.size for x in sharing)) * block)
             context.pointers.update({temporaries[x]: memory for x in sharing})
 

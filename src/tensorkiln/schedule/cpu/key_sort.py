@@ -126,7 +126,7 @@ class _Sorter:
             )
 
     def by_radix(self, items: Buffer, count: Index, order: Buffer | None, usual: int, key: Expr) -> Buffer:
-        """Fills `order`, or else returns the sorted items. `key` takes an item as its argument."""
+        """Returns `order`, filled, or without one the sorted items. An item is `key`'s argument."""
         b, dtype, scratch = self.b, key.dtype, self.context.scratch
         bits = 11 if usual >= _WIDE_DIGIT_LENGTH else 8
         passes, values = -(-dtype.bits // bits), 1 << bits
@@ -177,7 +177,7 @@ class _Sorter:
         for number in range(passes):
             with b.fence():
                 b.loop(count, partial(move, number))
-        return item_buffers[passes % 2]
+        return order or item_buffers[passes % 2]
 
     def threshold(self, keys: Buffer, length: Index, groups: int, kept: int) -> Register:
         """A key that at least `kept` keys do not exceed: that many groups have their least key within it."""

@@ -13,26 +13,19 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.nests import Span
 from tensorkiln.schedule.cpu.point import Binding, Context, Point
 from tensorkiln.schedule.cpu.tasks import Grains
-from tensorkiln.schedule.masks import Limit, Limits, where_stores_change
-
-_FARTHEST = 1 << 60  # No position is so far, and adding one cannot overflow.
+from tensorkiln.schedule.masks import Limit, Limits, margin, where_stores_change
 
 
 def _margin(context: Context, limit: Limit, spans: Sequence[Span], at: Binding) -> Register | None:
     """The most that the limit's sum reaches within the spans, unless it is not linear in them."""
-    b, corner = context.b, dict(at)
+    corner = dict(at)
     for var, start, length in spans:
         stride = stride_of(limit.position, var)
         if not isinstance(stride, int):
             return None
         corner[var] = start + length - 1 if stride > 0 else start
-    margin = b.index(substitute(limit.position, corner))
-    if limit.scalar is None:
-        return margin
-    scalar = b.apply("convert", Point(context, {}).values([limit.scalar])[0], dtype=DType.I64)
-    if limit.scalar.dtype is DType.I64:
-        scalar = b.apply("max", b.apply("min", scalar, b.index(_FARTHEST)), b.index(-_FARTHEST))
-    return b.apply("add" if limit.sign > 0 else "sub", margin, scalar)
+    scalar = None if limit.scalar is None else Point(context, {}).values([limit.scalar])[0]
+    return margin(context.b, limit, substitute(limit.position, corner), scalar)
 
 
 def may_hold(context: Context, limits: Limits, spans: Sequence[Span], at: Binding) -> Register | Index:
@@ -66,11 +59,11 @@ def narrowed(
         first, end = b.index(0), b.index(length)
         for limit in limits:
             stride = stride_of(limit.position, var)
-            if stride in (1, -1) and (margin := _margin(context, limit, others, {**at, var: start})):
+            if stride in (1, -1) and (room := _margin(context, limit, others, {**at, var: start})):
                 if stride == 1:
-                    first = b.apply("max", first, b.apply("neg", margin))
+                    first = b.apply("max", first, b.apply("neg", room))
                 else:
-                    end = b.apply("min", end, b.apply("add", margin, b.index(1)))
+                    end = b.apply("min", end, b.apply("add", room, b.index(1)))
         if first is b.index(0) and end is b.index(length):
             result.append(span)
             continue

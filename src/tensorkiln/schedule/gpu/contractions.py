@@ -22,6 +22,7 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses, variables_of
+from tensorkiln.schedule.gpu.narrowing import busy_steps
 from tensorkiln.schedule.gpu.points import Binding, Context, Points, lane_of
 from tensorkiln.schedule.gpu.reductions import launch_reduction, split
 from tensorkiln.schedule.gpu.spaces import Space, size_of
@@ -169,7 +170,10 @@ def launch_contraction(context: Context, stage: Stage) -> None:
         left = _Slab(context, roles.left, roles.rows, inner, rows)
         right = _Slab(context, roles.right, roles.columns, inner, columns)
         tile = _Tile(context, left, right, at, at[down], at[across])
-        tile.finish(replace(stage, stores=stores), tile.sums(at[chunk] * steps, steps))
+        sides = ((roles.rows, at[down], left.side), (roles.columns, at[across], right.side))
+        covered = {axes[0]: (number * side, side) for axes, number, side in sides if len(axes) == 1}
+        sums = tile.sums(*busy_steps(context, stage, covered, at[chunk] * steps, steps))
+        tile.finish(replace(stage, stores=stores), sums)
 
     b.launch(blocks.items, _THREADS, run)
     if rest is not None:
