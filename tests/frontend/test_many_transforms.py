@@ -62,7 +62,7 @@ def test_other_short_transforms_are_products(name, rows, length):
     assert uses_products(check(name, rows, length))
 
 
-@pytest.mark.parametrize("name", ["fft", "rfft", "irfft"])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
 def test_a_batch_of_transforms_is_one_kernel(name):
     source, _ = transform(name, 256, 256)
     (kernel,) = kernels_of(source)
@@ -70,7 +70,7 @@ def test_a_batch_of_transforms_is_one_kernel(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["fft", "rfft", "irfft"])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
 def test_the_passes_of_one_kernel_hand_on_their_rows(name):
     assert len(kernels_of(check(name, 256, 256))) == 1
 

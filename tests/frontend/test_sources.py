@@ -52,7 +52,8 @@ source = read_source({TEXT!r})
 assert "jaxlib" not in sys.modules
 from tensorkiln.frontend.importer import import_graph
 import_graph(source, None)
-assert not {"jax", "ml_dtypes"} & set(sys.modules)
+assert "jax" not in sys.modules
+assert "ml_dtypes" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -89,7 +89,6 @@ STEPS = {
     "largest of the batch": lambda xp, i, x, a: x[:, :1] + x - (x * a[:, 0]).max(0),
     "moving column": lambda xp, i, x, a: x * 2 + a[:, :, i],
     "moving member": lambda xp, i, x, a: x[:, :1] + x + x[i],
-    "chosen members": lambda xp, i, x, a: x[:, :1] + x[x[:, 0] % BATCH],
     "rolled rows": lambda xp, i, x, a: x + xp.roll(x, 2, 1),
     "rolled batch": lambda xp, i, x, a: x[:, :1] + xp.roll(x, 2, 0),
     "updated column": with_column,
@@ -180,3 +179,17 @@ def test_many_small_qr_factors():
     assert any(turned_loops(source))
     for got, each in zip(compiled(source)(guarded(a)), np.linalg.qr(widen(a)), strict=True):
         assert_near(got, each)
+
+
+def test_the_steps_of_a_scan_are_not_taken_for_a_batch():
+    def function(u):
+        def sweep(_, u):
+            return lax.scan(lambda x, row: (x + row, x), u[0], u)[1]
+
+        return lax.fori_loop(0, 3, sweep, u)
+
+    assert turned_loops(lower(function, whole(BATCH, 2))) == [False, False]
+
+
+def test_the_rows_of_a_table_are_not_taken_for_a_batch():
+    assert turned_loops(check(lambda xp, i, x, a: x[:, :1] + x[x[:, 0] % BATCH])) == [False]

@@ -57,7 +57,7 @@ def _batch_of(loop: Node) -> int | None:
             return None
         if batched and (isinstance(node.op, _WITH_OWN_LAYOUT) or _is_tiled(node) or _picks_rows(node, batch)):
             return None
-        has_rows = has_rows or len({x.size for x in batched}) > 1
+        has_rows = has_rows or any(x.size != node.results[0].size for x in batched)
     return batch if has_rows else None  # Elementwise work alone is one flat loop as it is.
 
 
@@ -65,7 +65,7 @@ def _picks_rows(node: Node, batch: int) -> bool:
     """Then the axis is no batch, but the steps of a scan or the rows of a table."""
     if isinstance(node.op, g.Update):
         return _is_batched(node.operands[0], batch) and not _is_batched(node.operands[1], batch)
-    return isinstance(node.op, g.Gather) and _is_batched(node.operands[0], batch) and 0 in node.op.axes
+    return node.op == g.Gather((0,)) and _is_batched(node.operands[0], batch) and node.operands[1].rank > 0
 
 
 def _is_tiled(node: Node) -> bool:

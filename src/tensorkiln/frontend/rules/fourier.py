@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -67,13 +68,18 @@ def fft(translator: Translator, op: Instruction, x: Tensor) -> Tensor:
         return full(x.builder, translator.result_shape(op, (*x.shape[:-1], last_out)), 0, op.dtype)
     x = x.reshape((*x.shape[:first], *lengths[:-1], last_in))
     sign = 1 if kind.startswith("I") else -1
+    steps: list[tuple[int, Callable[[Tensor], Tensor]]] = [
+        (axis, partial(_transform, sign=sign)) for axis in range(first, x.rank - kind.endswith("RFFT"))
+    ]
     if kind == "RFFT":
-        x = _along(x, x.rank - 1, _from_real)
-    for axis in range(first, x.rank - kind.endswith("RFFT")):
-        x = _along(x, axis, lambda columns: _transform(columns, sign))
+        steps.insert(0, (x.rank - 1, _from_real))
     if kind == "IRFFT":
-        x = _along(x, x.rank - 1, lambda columns: _to_real(columns, lengths[-1]))
-    return x * (1 / math.prod(lengths)) if sign > 0 else x
+        steps.append((x.rank - 1, partial(_to_real, length=lengths[-1])))
+    *earlier, (last_axis, last) = steps
+    for axis, transform in earlier:
+        x = _along(x, axis, transform)
+    # Scaling before the last transpose keeps it in the transform's kernel.
+    return _along(x, last_axis, lambda y: last(y) * (1 / math.prod(lengths)) if sign > 0 else last(y))
 
 
 def _along(x: Tensor, axis: int, transform: Callable[[Tensor], Tensor]) -> Tensor:
