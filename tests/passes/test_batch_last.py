@@ -107,14 +107,14 @@ def test_nested_loops_turn_together():
 
 def test_an_axis_as_long_as_the_batch_need_not_be_one():
     def function(x, table):
-        return lax.scan(lambda x, row: (mixed(jnp, row, x, None) % 7, x.max(0)), x, table)
+        return lax.scan(lambda x, row: (mixed(jnp, row, x, None) % 7, x.max()), x, table)
 
     x, table = integers(BATCH, 5), integers(BATCH, 5, seed=1)
     source = lower(function, x, table)
     assert turned_loops(source) == [True]
     found, history = compiled(source)(x, table), []
     for row in table:
-        history.append(x.max(0))
+        history.append(x.max())
         x = mixed(np, row, x, None) % 7
     assert_same(found, [x, np.stack(history)])
 
