@@ -1,5 +1,6 @@
 """Each rewrite of straight-line code, beside a case in which it must not fire."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -127,3 +128,15 @@ def test_constant_weights_are_packed_unless_that_would_store_them_twice():
 
     assert constants(lambda x: x @ weights) not in ([], [weights.shape])
     assert constants(lambda x: (x @ weights) @ jnp.tanh(weights).T) == [weights.shape]
+
+
+@pytest.mark.parametrize(
+    ("rows", "side", "is_transposed", "is_packed"),
+    [(16, 512, False, False), (16, 128, False, True), (16, 512, True, True), (100, 512, False, True)],
+)
+def test_a_loop_copies_large_weights_only_if_that_saves_much(rows, side, is_transposed, is_packed):
+    def function(x, weights):
+        return jax.lax.fori_loop(0, 20, lambda _, x: x @ (weights.T if is_transposed else weights), x)
+
+    nodes = optimized(function, normal((rows, side)), normal((side, side))).body.nodes
+    assert any(isinstance(node.op, g.Stored) for node in nodes) == is_packed

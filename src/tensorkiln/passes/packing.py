@@ -2,7 +2,7 @@
 
 A panel is one cache line wide and holds the whole sum: `[columns / width][summed...][width]`. That
 suits every CPU target, so weights are packed while compiling, stored once, and read straight from the
-mapped file. An operand that a loop does not change is packed before the loop.
+mapped file. An operand that a loop does not change is packed before the loop, if that is worth a copy.
 """
 
 from __future__ import annotations
@@ -14,13 +14,16 @@ import numpy as np
 from tensorkiln.base.memory import require_memory
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Value
-from tensorkiln.ir.index import estimate, product
+from tensorkiln.ir.index import estimate, is_at_most, product
 from tensorkiln.passes.constants import Array, move, static
 from tensorkiln.passes.rewriting import Rewriter
 
 _PANEL_BYTES = 64
 # Smaller operands stay in L1 in any layout.
 _LEAST_BYTES = 8 * 1024
+# So few rows read an operand where it lies nearly as fast, which is better than a copy of this size.
+_FEW_ROWS = 56
+_LARGE_BYTES = 512 * 1024
 
 
 def pack_operand(rewriter: Rewriter, node: Node, operands: list[Value]) -> list[Value] | None:
@@ -43,6 +46,8 @@ def pack_operand(rewriter: Rewriter, node: Node, operands: list[Value]) -> list[
         return None
     array = _unshared_constant(rewriter, old)
     if array is None and (old.depth == result.depth or _is_view_of_many(old)):
+        return None
+    if array is None and is_at_most(rows, _FEW_ROWS) and _is_large_and_laid_out_well(old, column):
         return None
 
     # Panels are [other result axes..., columns / width, summed axes..., width].
@@ -93,6 +98,11 @@ def _unshared_constant(rewriter: Rewriter, value: Value) -> Array | None:
         return None
     array = _unshared_constant(rewriter, value.operands[0])
     return array if array is None or op is None or is_widening else move(op, array, shape)
+
+
+def _is_large_and_laid_out_well(value: Value, column: int) -> bool:
+    is_plain = column == value.rank - 1 and not isinstance(value.op, g.Transpose)
+    return is_plain and estimate(value.size) * value.dtype.itemsize >= _LARGE_BYTES
 
 
 def _is_view_of_many(value: Value) -> bool:
