@@ -20,6 +20,7 @@ __all__ = [
     "RunError",
     "__version__",
     "compile",
+    "enable_jax",
     "extern",
     "jit",
     "load",
@@ -31,6 +32,7 @@ _HOMES = {
     "compile": "tensorkiln.pipeline",
     "DeviceArray": "tensorkiln.runtime.device_arrays",
     "Executable": "tensorkiln.runtime.executable",
+    "enable_jax": "tensorkiln.tracing.plugin",
     "extern": "tensorkiln.tracing.externs",
     "jit": "tensorkiln.tracing.jit",
     "RemoteCache": "tensorkiln.cache.settings",
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.executable import Executable, load
     from tensorkiln.tracing.externs import extern
     from tensorkiln.tracing.jit import jit
+    from tensorkiln.tracing.plugin import enable_jax
 else:
 
     def __getattr__(name):

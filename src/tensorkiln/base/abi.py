@@ -5,11 +5,11 @@ ABI_VERSION = 1
 # The fields of `tk_api`, in order. A later version may only append.
 IMPORTS = (
     *("allocate", "release", "workspace", "launch", "copy", "fail", "poll"),
-    *("launch_kernel", "read", "record"),
+    *("launch_kernel", "read", "record", "call_host"),
 )
 # What each kind of variant calls, so that an older runtime refuses only what it must.
 CPU_IMPORTS = (*IMPORTS[:7], "record")
-GPU_IMPORTS = tuple(name for name in IMPORTS if name not in ("launch", "record"))
+GPU_IMPORTS = tuple(name for name in IMPORTS if name not in ("launch", "record", "call_host"))
 
 MAIN_SYMBOL = "tk_main"
 SHAPES_SYMBOL = "tk_shapes"

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.base import abi
+from tensorkiln.base.hosting import TOKEN
 from tensorkiln.codegen.broadcasting import call_broadcast
 from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
 from tensorkiln.codegen.writer import Function, Module, Prologue
 from tensorkiln.ir.broadcasting import Broadcasting
 from tensorkiln.ir.index import Atom, Index, Symbol
-from tensorkiln.ir.plan import Copy, Launch, Place, Plan, Space, Step, Switch, While, walk_steps
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Place, Plan, Space, Step, Switch, While, walk_steps
 
 _INLINE_COPY_BYTES = 256
 _TRIPS_BETWEEN_POLLS = 16
@@ -174,6 +175,8 @@ class _Steps:
         for step in steps:
             if isinstance(step, Launch):
                 self._launch(step)
+            elif isinstance(step, HostCall):
+                self._call_host(step)
             elif isinstance(step, Copy):
                 self._copy(self.address(step.to), self.address(step.source), step.nbytes)
             elif isinstance(step, While):
@@ -214,6 +217,17 @@ class _Steps:
         # Always called: a branch around it would double the time that LLVM takes over the host program.
         number = self.plan.launch_numbers[step.kernel.fingerprint, step.sizes]
         call_runtime(self.f, "record", "void", f"i64 {number}")
+
+    def _call_host(self, step: HostCall[Place]) -> None:
+        f, buffers, number = self.f, self.f.fresh("%arrays"), self.plan.sites[step.site]
+        parts = (step.inputs, step.site.operands), (step.outputs, step.site.results)
+        places = [x for own, listed in parts for x in own[: sum(type != TOKEN for type, _ in listed)]]
+        f.lines.insert(1, f"  {buffers} = alloca [{len(places)} x ptr]")
+        for position, place in enumerate(places):
+            slot = f.let(f"getelementptr ptr, ptr {buffers}, i64 {position}")
+            f.do(f"store ptr {self.address(place)}, ptr {slot}")
+        self._fail_unless_zero(call_runtime(f, "call_host", "i32", f"i64 {number}", f"ptr {buffers}"))
+        call_runtime(f, "record", "void", f"i64 {len(self.plan.launch_numbers) + number}")
 
     def _copy(self, to: str, source: str, nbytes: Index) -> None:
         if isinstance(nbytes, int) and nbytes <= _INLINE_COPY_BYTES:

@@ -22,7 +22,7 @@ CORE = Path(__file__).parents[1] / "runtime" / "core"
 
 
 def runtime_sources(opens_files: bool = True) -> list[Path]:
-    left_out = ["python"] if opens_files else ["python", "file", "model"]
+    left_out = ["python", "jax", *([] if opens_files else ["file", "model"])]
     return sorted(path for path in CORE.rglob("*.c") if path.relative_to(CORE).parts[0] not in left_out)
 
 

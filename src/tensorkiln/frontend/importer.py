@@ -17,6 +17,7 @@ from tensorkiln.frontend.broadcasting import import_broadcasting
 from tensorkiln.frontend.constants import from_array
 from tensorkiln.frontend.formulas.tensor import Item, Tensor, deinterleave, full, interleave, part_type
 from tensorkiln.frontend.naming import argument_names, name_results, name_unused
+from tensorkiln.frontend.reading.convention import read_convention
 from tensorkiln.frontend.reading.objects import hoist_objects
 from tensorkiln.frontend.reading.program import (
     DeclaredType,
@@ -28,7 +29,7 @@ from tensorkiln.frontend.reading.program import (
 )
 from tensorkiln.frontend.reading.source import Source
 from tensorkiln.frontend.reading.trial_parse import parse_safely
-from tensorkiln.frontend.rules import RULES
+from tensorkiln.frontend.rules import RULES, effects
 from tensorkiln.frontend.scaffolding import remove_scaffolding
 from tensorkiln.frontend.shapes.given_shapes import require_same_shape, specialize
 from tensorkiln.frontend.shapes.sizes import Sizes
@@ -130,7 +131,7 @@ class _Entry:
                 continue
 
     def _attempt(self) -> Graph:
-        translator = Translator(self._program, RULES, self._sizes)
+        translator = Translator(self._program, RULES, self._sizes, self._source.is_hosted)
         results: list[Tensor] = []
 
         def body(*parameters: Value) -> list[Value]:
@@ -141,6 +142,7 @@ class _Entry:
                 require_same_shape(
                     self._sizes, [*shapes, *(x.shape for x in results)], self._options.same_shape
                 )
+            results.extend(map(translator.tensor, effects.last_results(translator)))
             return [interleave(result).value for result in results]
 
         region = translator.builder.region(list(self._parameter_types()), body)
@@ -151,7 +153,8 @@ class _Entry:
             ArraySpec(x.dtype, tuple(n if isinstance(n, int) else None for n in x.shape)) for x in results
         ]
         signature = Signature(self._function.name, tuple(self._arguments), tuple(specs))
-        return Graph(signature, region, tuple(self._sizes.checks.values()))
+        convention = read_convention(self._program, self._function) if self._source.is_hosted else None
+        return Graph(signature, region, tuple(self._sizes.checks.values()), convention=convention)
 
     def _specs(self, type: DeclaredType, name: str | None) -> list[ArraySpec]:
         if isinstance(type, UnknownType):

@@ -12,6 +12,7 @@ from tensorkiln.frontend.formulas.tensor import Item, Tensor, flatten, full, reg
 from tensorkiln.frontend.reading import limits
 from tensorkiln.frontend.reading.parser import describe_origin
 from tensorkiln.frontend.reading.program import (
+    TOKEN,
     Block,
     DeclaredType,
     Function,
@@ -65,7 +66,9 @@ class StaleSizesError(Exception):
 
 
 class Translator:
-    def __init__(self, program: Program, rules: Mapping[str, Rule], sizes: Sizes) -> None:
+    def __init__(self, program: Program, rules: Mapping[str, Rule], sizes: Sizes, is_hosted: bool = False) -> None:
+        self.is_hosted = is_hosted  # As in `Source`.
+        self.loops = 0  # How many lie around the current op.
         self.program = program
         self.rules = rules
         self.sizes = sizes
@@ -145,7 +148,7 @@ class Translator:
     def run_unverified(self, rule: Rule, op: Instruction, operands: Sequence[Item]) -> list[Any]:
         """For a custom call or a composite, whose operands and attributes no verifier has looked at."""
         # XLA returns several results as one tuple.
-        is_packed = len(op.types) == 1 and isinstance(op.types[0], TupleType)
+        is_packed = len(op.types) == 1 and isinstance(op.types[0], TupleType) and op.types[0] is not TOKEN
         op = replace(op, types=list(op.types[0].members)) if is_packed else op
         try:
             result = rule(self, op, *operands)

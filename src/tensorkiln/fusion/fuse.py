@@ -9,7 +9,7 @@ from tensorkiln.fusion.ordering import order
 from tensorkiln.fusion.storage import FREE, choose_stored, is_inlinable, storage_of
 from tensorkiln.fusion.units import Unit, describe
 from tensorkiln.ir import graph as g
-from tensorkiln.ir.fused import Block, Branch, Loop, Step
+from tensorkiln.ir.fused import Block, Branch, Loop, Outcall, Step
 from tensorkiln.ir.graph import Graph, Node, Region, Value
 
 # A node, the first node of the kernel that it did not join, and why.
@@ -59,6 +59,10 @@ class _Fuser:
             elif isinstance(node.op, g.Invoke):
                 controls[node] = call = build_invocation(node, node.op)
                 grouper.add_control(node, call.inputs)
+            elif isinstance(node.op, g.HostCall):
+                operands = tuple(map(storage_of, node.operands))
+                controls[node] = Outcall(node.op, operands, node.results)
+                grouper.add_control(node, operands)
             elif not isinstance(node.op, g.Data) and (first in self.stored or not is_inlinable(first)):
                 grouper.add(describe(node, self.stored))
         results = tuple(map(storage_of, region.results))

@@ -67,6 +67,8 @@ def updated_by(node: Node) -> tuple[Value, ...]:
     """The operands that the node would like to change in place."""
     if isinstance(node.op, g.Update | g.Scatter | g.While):
         return tuple(map(storage_of, node.operands[: len(node.results)]))
+    if isinstance(node.op, g.HostCall):
+        return tuple(storage_of(node.operands[operand]) for operand, _ in node.op.aliases)
     return ()
 
 
@@ -109,7 +111,7 @@ class _Chooser:
         self.updated = {
             value: node
             for node in self.nodes
-            if not isinstance(node.op, g.While)
+            if not isinstance(node.op, g.OPAQUE)
             for value in updated_by(node)
         }
         self.overhung: set[Value] = set()  # Evaluated past their edges, for a padding or a concatenation.
@@ -147,7 +149,7 @@ class _Chooser:
         self.stored.update(map(storage_of, values))
 
     def _begin_stage(self, node: Node) -> None:
-        if isinstance(node.op, g.While | g.Case | g.Invoke):
+        if isinstance(node.op, g.OPAQUE):
             self._require(*node.operands, *(result for region in node.regions for result in region.results))
             return
         targets = updated_by(node)

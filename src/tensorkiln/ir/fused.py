@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import HostCall, Value
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.kernel import Kernel
 
@@ -18,6 +18,13 @@ class Call:
     sizes: tuple[Index, ...]
     # For a kernel that writes only part of its outputs: what each must hold beforehand.
     bases: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Outcall:
+    op: HostCall
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,4 +50,4 @@ class Branch:
     outputs: tuple[Value, ...]
 
 
-Step: TypeAlias = Call | Loop | Branch
+Step: TypeAlias = Call | Outcall | Loop | Branch

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
+from tensorkiln.base.hosting import Convention, Site
 from tensorkiln.base.objects import UserObject
 from tensorkiln.base.signature import Signature
 from tensorkiln.ir.externs import Callee, Extern
@@ -91,6 +92,17 @@ class Invoke:
     rows: Index
     steps: Shape
     sizes: Shape
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A function of the process, on whole buffers. One with an effect has a token as a last operand and result.
+
+    For each pair in `aliases`, the function finds that operand in the memory of that result.
+    """
+
+    site: Site
+    aliases: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -243,6 +255,7 @@ Op: TypeAlias = (
     | Elementwise
     | Apply
     | Invoke
+    | HostCall
     | Broadcast
     | Reshape
     | Transpose
@@ -262,6 +275,8 @@ Op: TypeAlias = (
     | While
     | Case
 )
+# Each is a step of its own, on operands in memory. It may trap or never end, so it stays where it was put.
+OPAQUE = (While, Case, Invoke, HostCall)
 
 
 class Value:
@@ -345,3 +360,4 @@ class Graph:
     body: Region
     checks: tuple[Check, ...] = ()
     objects: tuple[UserObject, ...] = ()  # Where its externs' code may come from.
+    convention: Convention | None = None  # If it is for the JAX process that made it.

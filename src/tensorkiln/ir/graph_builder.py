@@ -32,7 +32,7 @@ def _may_leave_a_loop(node: Node) -> bool:
     on operands for which the loop would not have run.
     """
     inner = (x.op for region in node.regions for x in region.nodes)
-    return not any(isinstance(op, g.While | g.Case | g.Apply | g.Invoke) for op in (node.op, *inner))
+    return not any(isinstance(op, (*g.OPAQUE, g.Apply)) for op in (node.op, *inner))
 
 
 class GraphBuilder:

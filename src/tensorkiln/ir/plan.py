@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorkiln.base.hosting import Site
 from tensorkiln.ir.broadcasting import Broadcasting
 from tensorkiln.ir.graph import Check, Prepared
 from tensorkiln.ir.index import Index
@@ -48,6 +49,15 @@ class Launch(Generic[P]):
 
 
 @dataclass(frozen=True, eq=False)
+class HostCall(Generic[P]):
+    """Each list has a place for each of the site's arrays, and then perhaps one for a token."""
+
+    site: Site
+    inputs: tuple[P, ...]
+    outputs: tuple[P, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Copy(Generic[P]):
     to: P
     source: P
@@ -74,7 +84,7 @@ class Switch(Generic[P]):
     branches: tuple[tuple[Step[P], ...], ...]
 
 
-Step: TypeAlias = Launch[P] | Copy[P] | While[P] | Switch[P]
+Step: TypeAlias = Launch[P] | HostCall[P] | Copy[P] | While[P] | Switch[P]
 
 
 def walk_steps(steps: Sequence[Step[P]]) -> Iterator[Step[P]]:
@@ -99,6 +109,8 @@ def map_steps(
         if isinstance(step, Launch):
             inputs, outputs = tuple(map(move, step.inputs)), tuple(map(move, step.outputs))
             return Launch(change(step.kernel), inputs, outputs, step.sizes, step.is_partial)
+        if isinstance(step, HostCall):
+            return HostCall(step.site, tuple(map(move, step.inputs)), tuple(map(move, step.outputs)))
         if isinstance(step, While):
             condition, body = (tuple(map(moved, part)) for part in (step.condition, step.body))
             predicate = None if step.predicate is None else move(step.predicate)
@@ -125,8 +137,14 @@ class Plan:
     broadcasting: Broadcasting | None = None
 
     @cached_property
+    def sites(self) -> dict[Site, int]:
+        """Numbers the distinct ones."""
+        sites = dict.fromkeys(step.site for step in walk_steps(self.steps) if isinstance(step, HostCall))
+        return {site: number for number, site in enumerate(sites)}
+
+    @cached_property
     def launch_numbers(self) -> dict[tuple[str, tuple[Index, ...]], int]:
-        """Numbers the distinct pairs of a kernel's fingerprint and its sizes: the rows of a profile."""
+        """Numbers the distinct pairs of a kernel's fingerprint and its sizes: a profile's first rows."""
         launches = (step for step in walk_steps(self.steps) if isinstance(step, Launch))
         pairs = dict.fromkeys((launch.kernel.fingerprint, launch.sizes) for launch in launches)
         return {pair: number for number, pair in enumerate(pairs)}
@@ -134,7 +152,7 @@ class Plan:
     @cached_property
     def is_straight(self) -> bool:
         """Whether it has no loop or branch."""
-        return all(isinstance(step, Launch | Copy) for step in self.steps)
+        return not any(isinstance(step, While | Switch) for step in self.steps)
 
     def kernels(self) -> list[Kernel]:
         """The distinct kernels, in order of first use."""

@@ -19,7 +19,7 @@ from tensorkiln.passes.simplifier import Simplifier
 _LEAST_BATCH = 32
 _LONGEST_ROW = 16
 _TILED_SIDE = 8  # A product of matrices this large is better in a register tile.
-_WITH_OWN_LAYOUT = (g.Scatter, g.Sort, g.Scan, g.Case, g.Invoke, g.Stored, g.Windows)
+_WITH_OWN_LAYOUT = (g.Scatter, g.Sort, g.Scan, g.Case, g.Invoke, g.HostCall, g.Stored, g.Windows)
 
 
 def put_batches_last(graph: Graph) -> Graph:

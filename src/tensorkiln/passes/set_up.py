@@ -12,7 +12,7 @@ from tensorkiln.ir.index import estimate
 from tensorkiln.passes.constants import FOLDED_ELEMENTS, static
 from tensorkiln.passes.rewriting import Rewriter
 
-_STAYING = (g.Size, g.While, g.Case, g.Apply, g.Invoke)  # These may not end, or depend on the call.
+_STAYING = (*g.OPAQUE, g.Apply, g.Size)  # These may not end, or depend on the call.
 _VIEWS = (g.Transpose, g.Slice, g.Strided)
 # A result may be so much larger than what it is made from. Quantised weights thus stay small.
 _GROWTH = 1.25

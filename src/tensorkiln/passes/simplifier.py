@@ -26,7 +26,7 @@ class Simplifier(GraphBuilder):
         self, op: g.Op, operands: Sequence[Value], types: Sequence[Type]
     ) -> Sequence[Value] | None:
         """No later pass has to think about tensors that are known to be empty."""
-        if op == g.Broadcast(()) or isinstance(op, g.While | g.Case | g.Invoke):
+        if op == g.Broadcast(()) or isinstance(op, g.OPAQUE):
             return None
         if 0 in types[0].shape:
             return [self.full(type.shape, 0, type.dtype) for type in types]

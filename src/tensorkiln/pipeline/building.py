@@ -12,8 +12,10 @@ from pathlib import Path
 from tensorkiln.artifact.model import Artifact
 from tensorkiln.base.families import GPUS, family_of
 from tensorkiln.base.files import FilesRead
+from tensorkiln.base.hosting import Convention, Hosting
 from tensorkiln.base.signature import Outline
 from tensorkiln.frontend.modules import import_module
+from tensorkiln.ir.module import graphs_of
 from tensorkiln.ir.plan import kernels_of
 from tensorkiln.pipeline.backends import KernelCode, Target
 from tensorkiln.pipeline.caching import NoCaching
@@ -26,7 +28,6 @@ from tensorkiln.pipeline.selection import Selection
 from tensorkiln.pipeline.user_code import UserParts
 from tensorkiln.pipeline.variants import assemble_variants, compile_cpu_hosts
 from tensorkiln.planning.gpu_plans import plan_for_gpus
-from tensorkiln.toolchain.linker import linker_started
 
 Progress = Callable[[str, int, int], None]
 
@@ -37,7 +38,7 @@ def build(
     executor: Executor | None,
     dump_dir: Path | None,
     progress: Progress | None,
-) -> tuple[Artifact, FilesRead]:
+) -> tuple[Artifact, FilesRead, Hosting | None]:
     selection = request.selection
     with _collector_paused():
         module = import_module(request.entries, request.roles)
@@ -47,9 +48,13 @@ def build(
         (x.program.objects, y.source.folder) for x, y in zip(module.entries, request.entries, strict=True)
     ]
     user = UserParts(listed, request.linking, selection.targets, request.options)
-    outline = module.outline
+    outline, hosting = module.outline, None
+    if request.sources[0].is_hosted:
+        convention = graphs_of(module.entries[0].program)[0].convention
+        hosting = Hosting(convention or Convention(), list(lowered.families[families[0]].plans[0].sites))
     del module  # With it go the weights that were packed.
-    return build_lowered(outline, lowered, user, selection, caching, executor, dump_dir, progress), user.files
+    artifact = build_lowered(outline, lowered, user, selection, caching, executor, dump_dir, progress)
+    return artifact, user.files, hosting
 
 
 def build_lowered(
@@ -77,13 +82,12 @@ def build_lowered(
     def compile_hosts() -> None:
         hosts.update(compile_cpu_hosts(plans, caching.remember))
 
-    with linker_started():
-        found = _run(distinct, caching, executor, progress, compile_hosts)
-        codes = {
-            target: {job.kernel.fingerprint: user.finish(job, target, found[job]) for job in listed}
-            for target, listed in jobs.items()
-        }
-        variants = assemble_variants(plans, selection, hosts, codes, user.objects, caching.remember)
+    found = _run(distinct, caching, executor, progress, compile_hosts)
+    codes = {
+        target: {job.kernel.fingerprint: user.finish(job, target, found[job]) for job in listed}
+        for target, listed in jobs.items()
+    }
+    variants = assemble_variants(plans, selection, hosts, codes, user.objects, caching.remember)
     return Artifact(outline, lowered.text, lowered.constants, variants, user.options.ftz, lowered.initial)
 
 

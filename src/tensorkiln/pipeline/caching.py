@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from tensorkiln.artifact.model import Artifact
 from tensorkiln.base.errors import CompileError, LoadError
 from tensorkiln.base.files import are_unchanged
+from tensorkiln.base.hosting import Hosting, read_hosting
 from tensorkiln.base.options import Options
 from tensorkiln.base.report import Miss, Report
 from tensorkiln.cache import settings
@@ -73,10 +74,10 @@ class NoCaching:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> File | None:
+    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> tuple[File, Hosting | None] | None:
         return None
 
-    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None]) -> None:
+    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None) -> None:
         pass
 
     def find_kernels(self, jobs: Sequence[Job]) -> dict[Job, KernelCode]:
@@ -119,7 +120,7 @@ class Caching(NoCaching):
     def __exit__(self, *_: object) -> None:
         self._cache.close()
 
-    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> File | None:
+    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> tuple[File, Hosting | None] | None:
         if not self._is_worth_keeping([part for source in sources for part in source.parts]):
             return None
         self._program = keys.program_key(sources, [*map(self._context, self._targets), tools])
@@ -130,16 +131,15 @@ class Caching(NoCaching):
                 self._kernels, self._hits = found.metadata["kernels"], len(uses)
                 self._cache.touch(uses)  # The next edit will want them.
                 self._cache.share(self._program, uses)
-                return file
+                hosting = found.metadata.get("hosting")
+                return file, hosting and read_hosting(hosting)
         return None
 
-    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None]) -> None:
+    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None) -> None:
         uses = [key.name for key in self._keys.values()]
         if self._program and artifact.constants.size <= self._cache.limits.size // 8:
-            pieces = pieces_of(artifact)
-            self._cache.put_pieces(
-                self._program, pieces, {"kernels": self._kernels, "uses": uses, "files": dict(files)}
-            )
+            metadata = {"kernels": self._kernels, "uses": uses, "files": dict(files), "hosting": hosting}
+            self._cache.put_pieces(self._program, pieces_of(artifact), metadata)
         self._cache.share(self._program or Key("kernels", {"uses": " ".join(uses)}), uses)
 
     def keep_kernel(self, job: Job, code: KernelCode) -> None:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.base.errors import CompileError
+from tensorkiln.base.hosting import Hosting
 from tensorkiln.base.installing import require_compiler
 from tensorkiln.base.memory import memory_errors_as
 from tensorkiln.base.objects import read_linking
 from tensorkiln.base.options import read_options
 from tensorkiln.cache.settings import RemoteCache
 from tensorkiln.frontend.reading.roles import read_roles
-from tensorkiln.pipeline.caching import open_caching
+from tensorkiln.pipeline.caching import NoCaching, open_caching
 from tensorkiln.pipeline.listing import listed
 from tensorkiln.pipeline.request import Request, read_entries
 from tensorkiln.pipeline.selection import select_targets
@@ -75,11 +76,21 @@ def compile(
         open_caching(cache, remote_cache, chosen.compiled, options, fail_on_miss, explain_misses) as caching,
         listed(None if dump_dir is None else Path(dump_dir), chosen, print_ptx, print_llvmir) as folder,
     ):
-        if not folder and (found := caching.find_program(request.sources, request.key_parts())):
-            contents: Artifact | File = found
-        else:
-            from tensorkiln.pipeline.building import build  # A cached program needs no compiler.
-
-            contents, files = build(request, caching, executor, folder, progress)
-            caching.keep_program(contents, files.digests)
+        contents, _ = find_or_build(request, caching, folder, executor, progress)
     return Executable(contents, report=caching.report(time.perf_counter() - started))
+
+
+def find_or_build(
+    request: Request,
+    caching: NoCaching,
+    dump_dir: Path | None,
+    executor: Executor | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> tuple[Artifact | File, Hosting | None]:
+    if not dump_dir and (found := caching.find_program(request.sources, request.key_parts())):
+        return found
+    from tensorkiln.pipeline.building import build  # A cached program needs no compiler.
+
+    artifact, files, hosting = build(request, caching, executor, dump_dir, progress)
+    caching.keep_program(artifact, files.digests, hosting)
+    return artifact, hosting

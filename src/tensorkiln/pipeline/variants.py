@@ -11,20 +11,26 @@ from tensorkiln.base import abi
 from tensorkiln.base.targets import CpuTarget, Target
 from tensorkiln.codegen.broadcasting import SOURCE
 from tensorkiln.codegen.host import emit_host
-from tensorkiln.ir.plan import kernels_of
+from tensorkiln.ir.kernel import Kernel
+from tensorkiln.ir.plan import Plan, kernels_of
 from tensorkiln.pipeline.backends import KernelCode, Remember, symbol_of
 from tensorkiln.pipeline.lowering import FamilyPlans
 from tensorkiln.pipeline.selection import Selection, compiled_as
 from tensorkiln.pipeline.work import list_work
 from tensorkiln.toolchain.linker import link_library
 from tensorkiln.toolchain.llvm import compile_object
+from tensorkiln.toolchain.relocating import NotPlainError, relocate
 from tensorkiln.toolchain.zig import compile_freestanding
 
 
 def compile_cpu_hosts(plans: Mapping[Target, FamilyPlans], remember: Remember) -> dict[CpuTarget, bytes]:
-    """The host program of each CPU target, which needs only the names of the kernels."""
+    """The host program of each CPU target, which knows its kernels only by number.
+
+    So most programs of one kernel have the same, and find it in the cache.
+    """
     cpus = [target for target in plans if isinstance(target, CpuTarget)]
-    text = _host_text(plans[cpus[0]]) if cpus else ""
+    own = plans[cpus[0]].plans if cpus else ()
+    text = emit_host(own, {kernel.fingerprint: alias for alias, kernel in _numbered(own).items()})
     return {cpu: _compile_host(text, cpu, cpu, remember) for cpu in cpus}
 
 
@@ -47,13 +53,18 @@ def assemble_variants(
             EntryCode(x.overwritable, x.arena_bytes if isinstance(x.arena_bytes, int) else None, list_work(x))
             for x in (own[:-1] if prepared else own)
         )
+        aliases = {x: symbol_of(kernel) for x, kernel in _numbered(own).items() if target == cpu}
+        try:
+            code = relocate(objects, aliases)
+        except NotPlainError:
+            code = remember("link", target, objects, partial(link_library, objects, aliases))
         return Variant(
             target=target.name,
             architecture=cpu.architecture,
             features=cpu.features,
             abi_version=abi.ABI_VERSION,
-            imports=abi.CPU_IMPORTS,
-            code=remember("link", target, objects, partial(link_library, objects)),
+            imports=abi.CPU_IMPORTS + ("call_host",) * any(plan.sites for plan in own),
+            code=code,
             entries=tuple(entries),
             kernels=kernels,
             prepared=prepared,
@@ -71,7 +82,8 @@ def assemble_variants(
 
         for image in build_images(selection, codes, remember):
             gpu = image.targets[0]
-            text = _host_text(plans[gpu], image.launchers)
+            symbols = {x.fingerprint: symbol_of(x) for x in kernels_of(plans[gpu].plans)}
+            text = emit_host(plans[gpu].plans, symbols, image.launchers)
             launching = (
                 variant(gpu, cpu, [_compile_host(text, compiled_as(gpu), cpu, remember)])
                 for cpu in image.hosts
@@ -84,8 +96,8 @@ def assemble_variants(
     return tuple(variants)
 
 
-def _host_text(own: FamilyPlans, launchers: Mapping[str, str] | None = None) -> str:
-    return emit_host(own.plans, {x.fingerprint: symbol_of(x) for x in kernels_of(own.plans)}, launchers)
+def _numbered(plans: Sequence[Plan]) -> dict[str, Kernel]:
+    return {f"kernel{number}": kernel for number, kernel in enumerate(kernels_of(plans))}
 
 
 def _compile_host(text: str, target: Target, cpu: CpuTarget, remember: Remember) -> bytes:

@@ -7,7 +7,7 @@ from tensorkiln.ir.work import count_work
 
 
 def list_work(plan: Plan) -> tuple[KernelWork, ...]:
-    """In the order of `plan.launch_numbers`."""
+    """In the order of `plan.launch_numbers`, and then of `plan.sites`."""
     kernels = {kernel.fingerprint: kernel for kernel in plan.kernels()}
     if plan.broadcasting:  # Its symbols are no formulas of the arguments' sizes.
         return tuple(
@@ -16,7 +16,7 @@ def list_work(plan: Plan) -> tuple[KernelWork, ...]:
     return tuple(
         KernelWork(kernels[fingerprint].name, *map(_formula, count_work(kernels[fingerprint], sizes)))
         for fingerprint, sizes in plan.launch_numbers
-    )
+    ) + tuple(KernelWork(site.target, None, None) for site in plan.sites)
 
 
 def _formula(index: Index) -> Formula:

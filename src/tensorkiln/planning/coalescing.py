@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.ir.plan import Copy, Launch, Space, Step, Switch, While, walk_steps
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Space, Step, Switch, While, walk_steps
 from tensorkiln.planning.aliasing import overwritable_pairs
 from tensorkiln.planning.liveness import Liveness
 from tensorkiln.planning.ranges import Ranges
@@ -32,12 +32,15 @@ def coalesce(program: Program, liveness: Liveness) -> dict[Slot, Storage]:
     storages.update({slot: Storage([slot], Ranges()) for slot in program.arguments if slot not in storages})
     known: dict[str, set[tuple[int, int]]] = {}
     in_place: list[tuple[Slot, Slot]] = []
-    for launch in (step for step in walk_steps(program.steps) if isinstance(step, Launch)):
-        if launch.kernel.fingerprint not in known:
-            known[launch.kernel.fingerprint] = overwritable_pairs(launch.kernel)
-        for i, source in enumerate(launch.inputs):
-            for o, output in enumerate(launch.outputs):
-                if (i, o) in known[launch.kernel.fingerprint] and not launch.is_partial:
+    for step in (x for x in walk_steps(program.steps) if isinstance(x, Launch | HostCall)):
+        pairs: set[tuple[int, int]] = set()
+        if isinstance(step, Launch) and not step.is_partial:
+            if step.kernel.fingerprint not in known:
+                known[step.kernel.fingerprint] = overwritable_pairs(step.kernel)
+            pairs = known[step.kernel.fingerprint]
+        for i, source in enumerate(step.inputs):
+            for o, output in enumerate(step.outputs):
+                if (i, o) in pairs:
                     in_place.append((output, source))
                 else:
                     storages[source].rivals.add(output)

@@ -9,24 +9,24 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tensorkiln.ir.plan import Copy, Launch, Step, Switch, While, walk_steps
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Step, Switch, While, walk_steps
 from tensorkiln.planning.ranges import Ranges
 from tensorkiln.planning.slots import Program, Slot
 
 
-def _reads(step: Launch[Slot] | Copy[Slot]) -> tuple[Slot, ...]:
+def _reads(step: Launch[Slot] | HostCall[Slot] | Copy[Slot]) -> tuple[Slot, ...]:
     if isinstance(step, Copy):
         return (step.source,)
-    return (*step.inputs, *step.outputs) if step.is_partial else step.inputs
+    return (*step.inputs, *step.outputs) if isinstance(step, Launch) and step.is_partial else step.inputs
 
 
-def _writes(step: Launch[Slot] | Copy[Slot]) -> tuple[Slot, ...]:
+def _writes(step: Launch[Slot] | HostCall[Slot] | Copy[Slot]) -> tuple[Slot, ...]:
     return (step.to,) if isinstance(step, Copy) else step.outputs
 
 
 def slots_of(step: Step[Slot]) -> tuple[Slot, ...]:
     """Not those of the steps inside it."""
-    if isinstance(step, Launch):
+    if isinstance(step, Launch | HostCall):
         return (*step.inputs, *step.outputs)
     if isinstance(step, Copy):
         return step.source, step.to
@@ -42,7 +42,7 @@ def _touched_by(step: Step[Slot]) -> set[Slot]:
 def _needed_before(steps: Sequence[Step[Slot]], after: set[Slot]) -> set[Slot]:
     live = set(after)
     for step in reversed(steps):
-        if isinstance(step, Launch | Copy):
+        if isinstance(step, Launch | HostCall | Copy):
             live.difference_update(_writes(step))
             live.update(_reads(step))
             continue

@@ -11,7 +11,7 @@ from tensorkiln.base.signature import most_open_sizes
 from tensorkiln.ir import fused
 from tensorkiln.ir.graph import Graph, Prepared
 from tensorkiln.ir.index import Index, bounds, estimate
-from tensorkiln.ir.plan import Copy, Launch, Place, Plan, Space, Step, Switch, While, walk_steps
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Place, Plan, Space, Step, Switch, While, map_steps, walk_steps
 from tensorkiln.planning.arena import Request, aligned, lay_out
 from tensorkiln.planning.coalescing import Storage, coalesce
 from tensorkiln.planning.donation import overwritable_arguments
@@ -114,9 +114,8 @@ def _placed(
 
     result: list[Step[Place]] = []
     for step in steps:
-        if isinstance(step, Launch):
-            inputs, outputs = (tuple(places[slot] for slot in part) for part in (step.inputs, step.outputs))
-            result.append(Launch(step.kernel, inputs, outputs, step.sizes, step.is_partial))
+        if isinstance(step, Launch | HostCall):
+            result += map_steps([step], places.__getitem__)
         elif isinstance(step, While):
             condition, body = (_placed(part, places, exchanges) for part in (step.condition, step.body))
             swapped = tuple(copy(x) for x in step.body if isinstance(x, Copy) and x in exchanges)

@@ -15,7 +15,7 @@ from tensorkiln.ir import fused
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.index import Index
-from tensorkiln.ir.plan import Copy, Launch, Space, Step, Switch, While
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Space, Step, Switch, While
 
 
 @dataclass(eq=False)
@@ -73,6 +73,11 @@ class _Lowering:
             inputs = tuple(map(self.slot, step.inputs))
             launch = Launch(step.kernel, inputs, outputs, step.sizes, is_partial=bool(step.bases))
             return [*(self.copies(outputs, step.bases) if step.bases else ()), launch]
+        if isinstance(step, fused.Outcall):
+            homes = {operand: outputs[result] for operand, result in step.op.aliases}
+            inputs = tuple(homes.get(number) or self.slot(x) for number, x in enumerate(step.inputs))
+            moves = self.copies(list(homes.values()), [step.inputs[number] for number in homes])
+            return [*moves, HostCall(step.op.site, inputs, outputs)]
         if isinstance(step, fused.Branch):
             branches = [(*self.block(x, ()), *self.copies(outputs, x.results)) for x in step.blocks]
             return [Switch(self.slot(step.selector), tuple(branches))]

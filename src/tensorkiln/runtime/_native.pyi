@@ -35,6 +35,17 @@ class Session:
         self, position: int, array: NDArray[Any] | Array, writes: bool, only_checks: bool = False, /
     ) -> None: ...
 
+class Sites:
+    def __init__(self, model: Model, sites: tuple[object, ...], callbacks: tuple[object, ...], /) -> None: ...
+
+def open_plugin(
+    compile: Callable[[bytes, bytes], object],
+    describe: Callable[[BaseException], bytes],
+    version: str,
+    stablehlo_version: tuple[int, ...],
+    /,
+) -> object: ...
+
 class Results(tuple[Any, ...]): ...
 
 class Caller:

@@ -29,7 +29,11 @@ def encoded(path: str | os.PathLike[str]) -> bytes:
 
 
 def read_artifact(source: Source) -> Artifact:
-    return manifest.from_members(open_file(source).member)
+    return artifact_of(open_file(source))
+
+
+def artifact_of(file: _native.File) -> Artifact:
+    return manifest.from_members(file.member)
 
 
 def pieces_of(artifact: Artifact, threads: int | None = None) -> list[bytes | memoryview]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorkiln.artifact import manifest
@@ -44,6 +44,9 @@ class Program:
         )
         self._contents, self._has_checksums = contents, not isinstance(contents, Artifact)
         self._loaded: list[Loaded] = []  # Of threads that race to load, the first wins.
+        # If it calls its process: what it calls, and a way to the same program without such calls.
+        self.host: object = None
+        self.stand_alone: Callable[[], Program] | None = None
 
     @property
     def file(self) -> _native.File:
@@ -54,10 +57,12 @@ class Program:
     @property
     def artifact(self) -> Artifact:
         contents = self._contents
-        return contents if isinstance(contents, Artifact) else manifest.from_members(contents.member)
+        return contents if isinstance(contents, Artifact) else files.artifact_of(contents)
 
     def pieces(self) -> list[bytes | memoryview]:
         """Of the file. One that was loaded stays as it was, whatever its format."""
+        if self.stand_alone:
+            return self.stand_alone().pieces()
         return [self.file.whole()] if self._has_checksums else files.pieces_of(self.artifact, self.threads)
 
     @property

@@ -5,23 +5,34 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from threading import RLock
-from types import MethodType
-from typing import Any, overload
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from tensorkiln.base.errors import ArgumentError, CompileError
 from tensorkiln.base.installing import lacking
 from tensorkiln.base.memory import memory_errors_as
+from tensorkiln.frontend.reading import jax_internals
 from tensorkiln.tracing.selection import Selection, Static, rejoin
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.executable import Executable
+    from tensorkiln.tracing.specialising import Specialised
+    from tensorkiln.tracing.stages import Lowered
 
 Function = Callable[..., Any]
 
 _MOST_REMEMBERED_SHAPES = 4096  # Past these, a call with varying axes takes longer to find its code.
 
-# JAX's settings that change what a function traces to.
+# They say how XLA is to place or compile a program, so they bear only on `lower`.
+_XLAS_OPTIONS = ("in_shardings", "out_shardings", "keep_unused", "device", "backend", "inline", "compiler_options")
+
+_CHECKS = operator.attrgetter("jax_debug_nans", "jax_debug_infs")
+# JAX's settings that change what a function traces to, or how it is run.
 _SETTINGS = operator.attrgetter(
     "jax_enable_x64",
     "jax_default_matmul_precision",
@@ -29,6 +40,9 @@ _SETTINGS = operator.attrgetter(
     "jax_numpy_dtype_promotion",
     "jax_numpy_rank_promotion",
     "jax_threefry_partitionable",
+    "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_disable_jit",
 )
 
 
@@ -39,10 +53,9 @@ def jit(function: None = None, /, **options: Any) -> Callable[[Function], Jitted
 def jit(function: Function | None = None, /, **options: Any) -> Jitted | Callable[[Function], Jitted]:
     """Compile a JAX function when it is called: `@jit`, `@jit(static_argnums=1)` or `jit(f, ...)`.
 
-    The options are `static_argnums`, `static_argnames`, `donate_argnums` and `donate_argnames` as
-    in `jax.jit`, and `cache`, `link`, `object_path`, `ftz` and `dump_dir` as in `compile`.
+    The options are those of `jax.jit`, and `cache`, `link`, `object_path`, `ftz` and `dump_dir` as in `compile`.
     `symbolic_shapes={"x": "batch, _"}` says which axes vary, so that one compile serves all their sizes.
-    Results are NumPy arrays.
+    Results are NumPy arrays, unless `results="jax"`.
     """
     return functools.partial(Jitted, **options) if function is None else Jitted(function, **options)
 
@@ -65,6 +78,8 @@ class Jitted:
         object_path: Sequence[str | os.PathLike[str]] = (),
         ftz: bool = False,
         dump_dir: str | os.PathLike[str] | None = None,
+        results: str = "numpy",
+        **for_xla: Any,
     ) -> None:
         try:
             with memory_errors_as(CompileError):
@@ -72,6 +87,14 @@ class Jitted:
         except ImportError as error:
             raise CompileError(lacking("tensorkiln.jit", "JAX", "jax")) from error
 
+        from tensorkiln.tracing.leaves import kind_of
+
+        if unknown := sorted(for_xla.keys() - _XLAS_OPTIONS):
+            raise TypeError(f"jit got an unexpected keyword argument {unknown[0]!r}")
+        if any(len(getattr(x, "device_set", ())) > 1 for x in jax.tree.leaves(list(for_xla.values()))):
+            raise ArgumentError("a sharding spans several devices, and tensorkiln has one")
+        if results not in ("numpy", "jax"):
+            raise ArgumentError(f'results must be "numpy" or "jax", but is {results!r:.60}')
         if not callable(function):
             raise ArgumentError(f"jit takes a function, but got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
@@ -88,58 +111,124 @@ class Jitted:
             from tensorkiln.tracing.varying_axes import VaryingAxes
 
             self._varying = VaryingAxes(function, symbolic_shapes, constraints)
-        self._jax = jax
-        self._compiled: dict[Hashable, Callable[[list[Any]], Any]] = {}
+        static = {"static_argnums": sorted(self._static.numbers), "static_argnames": sorted(self._static.names)}
+        donated = {"donate_argnums": sorted(self._donated.numbers), "donate_argnames": sorted(self._donated.names)}
+        self._static_options, self._jax_options = static, static | donated | for_xla
+        self._own_options = {"symbolic_shapes": symbolic_shapes, "constraints": constraints, "results": results}
+        self._jax, self._kind_of = jax, kind_of
+        self._compiled: dict[Hashable, Specialised] = {}
         self._locks: dict[Hashable, RLock] = {}
+        jax_internals.clear_with_jax(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        jax, ndarray = self._jax, np.ndarray
+        jax, ndarray, kind_of = self._jax, np.ndarray, self._kind_of
         dynamic, static = self._static.split(args, kwargs)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
-        kinds = [(leaf.dtype, leaf.shape) if type(leaf) is ndarray else self._kind(leaf) for leaf in leaves]
+        kinds = [(leaf.dtype, leaf.shape) if type(leaf) is ndarray else kind_of(leaf) for leaf in leaves]
         key = (tree, static, _SETTINGS(jax.config), *kinds)
         try:
             compiled = self._compiled.get(key)
         except TypeError as error:
             raise ArgumentError(f"the static arguments of {self._name} must be hashable: {error}") from None
-        if compiled is None and None not in kinds:
-            compiled = self._find(key, leaves, tree, static)
-        if compiled is None:  # One of JAX's transformations is tracing, and must see the operations.
-            return self._function(*args, **kwargs)
-        return compiled(leaves)
+        if compiled is None:
+            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                return self._function(*args, **kwargs)
+            compiled = None if None in kinds else self._find(key, leaves)
+        if compiled is None or (compiled.has_effects and jax_internals.is_tracing()):
+            return self._transformable(*args, **kwargs)
+        return compiled.run(leaves)
+
+    def executable(self, /, *args: Any, **kwargs: Any) -> Executable:
+        """What a call with these arguments runs. It takes their leaves, and gives those of the results."""
+        return self._specialised(args, kwargs).executable
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        from tensorkiln.tracing.stages import Lowered
+
+        lowered = self.trace(*args, **kwargs).lower(lowering_platforms=("cpu",))
+        return Lowered(lowered, functools.partial(self._specialised, args, kwargs, is_exact=False))
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._on_jax.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._on_jax.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """Forget all that was traced. The kernel cache stays."""
+        self._compiled.clear()
+        for name in ("_transformable", "_on_jax"):
+            if jitted := vars(self).pop(name, None):
+                jitted.clear_cache()
+
+    cache_clear = clear_cache  # As `jax.clear_caches` calls it.
+
+    def _cache_size(self) -> int:
+        return len(self._compiled)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return self._name  # By name, as a plain function is pickled.
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if another process can import it, as a plain function is."""
+        is_named = _named(self.__module__, self._name) is self
+        if is_named and (self.__module__ != "__main__" or not isinstance(self._function, FunctionType)):
+            return self._name
+        options = self._jax_options | self._options | self._own_options
+        return _restore, (self._twin if is_named else self._function, options)
 
     def __repr__(self) -> str:
         return f"<tensorkiln.jit of {self._name}>"
 
-    def _kind(self, leaf: Any) -> object:
-        """All that tracing could learn of a leaf, or None if it is a tracer."""
-        if isinstance(leaf, self._jax.core.Tracer):
-            return None
-        if aval := getattr(leaf, "aval", None):
-            return aval.dtype, aval.shape, aval.weak_type
-        return (leaf.dtype, leaf.shape) if isinstance(leaf, np.ndarray) else type(leaf)
+    @functools.cached_property
+    def _twin(self) -> Function:
+        """We have taken the function's name. pickle finds this copy under its own, and cloudpickle sends it."""
+        f = self._function
+        twin = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
+        twin.__kwdefaults__, twin.__qualname__ = f.__kwdefaults__, f"{self._name}._twin"
+        return twin
 
-    def _find(self, key: tuple[Any, ...], leaves: list[Any], tree: Any, static: Static) -> Function | None:
+    @functools.cached_property
+    def _on_jax(self) -> Any:
+        return self._jax.jit(self._function, **self._jax_options)
+
+    @functools.cached_property
+    def _transformable(self) -> Any:
+        from tensorkiln.tracing.transformed import marked
+
+        compiler = functools.partial(Jitted, results="jax", **self._options)
+        return marked(self._function, self._options, compiler, **self._static_options)
+
+    def _specialised(self, args: Sequence[Any], kwargs: dict[str, Any], is_exact: bool = True) -> Specialised:
+        """Unless `is_exact`, it takes any kind of array of the arguments' types."""
+        jax = self._jax
+        dynamic, static = self._static.split(args, kwargs)
+        leaves, tree = jax.tree_util.tree_flatten(dynamic)
+        if not is_exact:
+            leaves = [x if isinstance(x, jax.Ref) else jax.eval_shape(lambda y: y, x) for x in leaves]
+        kinds = list(map(self._kind_of, leaves))
+        key = (tree, static, _SETTINGS(jax.config), *kinds)
+        if None in kinds or not (found := self._compiled.get(key) or self._find(key, leaves)):
+            raise ArgumentError(f"{self._name} cannot be compiled alone while JAX is tracing its arguments")
+        return found
+
+    def _find(self, key: tuple[Any, ...], leaves: list[Any]) -> Specialised | None:
+        tree, static = key[:2]
         if self._varying is None:
-            return self._compile_once(key, lambda: self._compile(leaves, tree, static, None))
+            return self._compile_once(key, lambda: self._compile(leaves, tree, static, ()))
         args, kwargs = rejoin(tree.unflatten(range(tree.num_leaves)), static)
         shapes = self._varying.shapes(leaves, *self._static.split(args, kwargs)[0])
         kinds = [
             kind if shape is None else (*kind[:1], str(shape), *kind[2:])
             for kind, shape in zip(key[3:], shapes, strict=True)
         ]
+        shapes = shapes if any(shape is not None for shape in shapes) else []
         compiled = self._compile_once((*key[:3], *kinds), lambda: self._compile(leaves, tree, static, shapes))
         if compiled and len(self._compiled) < _MOST_REMEMBERED_SHAPES:
             self._compiled[key] = compiled
         return compiled
 
-    def _compile_once(self, key: Hashable, build: Callable[[], Function | None]) -> Function | None:
+    def _compile_once(self, key: Hashable, build: Callable[[], Specialised | None]) -> Specialised | None:
         ticket = (os.getpid(), key)  # A forked child must not wait for its parent's threads.
         with self._locks.setdefault(ticket, RLock()):
             compiled = self._compiled.get(key) or build()
@@ -148,109 +237,32 @@ class Jitted:
                 self._locks.pop(ticket, None)
             return compiled
 
-    def _compile(
-        self, leaves: list[Any], tree: Any, static: Static, shapes: Sequence[Any] | None
-    ) -> Function | None:
-        from tensorkiln import pipeline
+    def _compile(self, leaves: list[Any], tree: Any, static: Static, shapes: Sequence[Any]) -> Specialised | None:
+        from tensorkiln.tracing.checking import with_checks
+        from tensorkiln.tracing.specialising import specialise
 
-        jax = self._jax
-        source: object
-        inputs = [self._input(leaf) for leaf in leaves]
-        outputs: list[Any] = []
+        function, as_jax = self._function, self._own_options["results"] == "jax"
 
-        def flat(*arrays: Any) -> list[Any]:
-            values = [
-                wrap(array) if wrap else array for array, (*_, wrap) in zip(arrays, inputs, strict=True)
-            ]
+        def of_leaves(values: list[Any]) -> Any:
             args, kwargs = rejoin(tree.unflatten(values), static)
-            results, result_tree = jax.tree_util.tree_flatten(self._function(*args, **kwargs))
-            pairs = [self._output(result) for result in results]
-            outputs[:] = result_tree, [finish for _, finish in pairs]
-            return [array for array, _ in pairs]
+            return function(*args, **kwargs)
 
-        flat.__name__ = flat.__qualname__ = getattr(self._function, "__name__", "function")
-        specs = [spec for spec, *_ in inputs]
-        for number, shape in enumerate(shapes or ()):
-            if shape is not None:  # A key's data has more axes than the key.
-                specs[number] = specs[number].update(shape=(*shape, *specs[number].shape[len(shape) :]))
-        jitted = jax.jit(flat, keep_unused=True)
-        traced = jitted.trace(*specs)
-        if len(traced.jaxpr.in_avals) > len(inputs):  # The function closes over a transformation's tracers.
-            return None
-        if any(shape is not None for shape in shapes or ()):
-            anything = [jax.export.DisabledSafetyCheck.custom_call("ALL")]  # We say what we cannot compile.
-            try:
-                source = jax.export.export(jitted, platforms=["cpu"], disabled_checks=anything)(*specs)
-            except RuntimeError as error:
-                # An export fails obscurely on a callback. With fixed sizes, it is refused by name and line.
-                fixed = jitted.trace(*(spec for spec, *_ in inputs))
-                pipeline.compile(fixed.lower(lowering_platforms=("cpu",)), **self._options)
-                raise CompileError(f"JAX cannot lower {self._name} with varying axes: {error}") from error
-            except Exception as error:  # JAX's errors about symbols have no public base.
-                raise ArgumentError(f"symbolic_shapes does not fit {self._name}: {error}") from error
-        else:
-            source = traced.lower(lowering_platforms=("cpu",))
-        executable = pipeline.compile(source, **self._options)
-
-        unflatten = outputs[0].unflatten
-        before = [(index, prepare) for index, (_, prepare, _) in enumerate(inputs) if prepare]
-        after = [(index, finish) for index, finish in enumerate(outputs[1]) if finish]
-        donated = self._donated_leaves(tree, static)
-
-        def run(values: list[Any]) -> Any:
-            for index, prepare in before:
-                values[index] = prepare(values[index])
-            results: Sequence[Any] = executable(*values, donate=donated) if donated else executable(*values)
-            if after:
-                results = list(results)
-                for index, finish in after:
-                    results[index] = finish(results[index])
-            return unflatten(results)
-
-        return run
-
-    def _input(self, leaf: Any) -> tuple[Any, Function | None, Function | None]:
-        """The plain array that stands for a leaf, how to get it at a call, and the way back in a trace."""
-        jax = self._jax
-        swapped = isinstance(leaf, np.ndarray) and not leaf.dtype.isnative
-        try:
-            aval = jax.typeof(leaf.view(leaf.dtype.newbyteorder()) if swapped else leaf)
-        except (OverflowError, TypeError) as error:
-            raise ArgumentError(
-                f"{self._name} got the {type(leaf).__name__} {leaf!r:.60}, which JAX cannot take as an "
-                "array; convert it, or name its argument in static_argnums or static_argnames"
-            ) from error
-        is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-        plain = jax.eval_shape(jax.random.key_data, leaf) if is_key else aval
-
-        def on_host(value: Any) -> Any:
-            """A view if it is in the CPU's memory and has the type; a copy if it is on a GPU, or sharded."""
-            try:
-                return np.asarray(jax.random.key_data(value) if is_key else value, plain.dtype)
-            except OverflowError as error:
-                raise ArgumentError(f"an argument of {self._name} is out of range: {error}") from None
-            except RuntimeError as error:
-                raise ArgumentError(f"an argument of {self._name} cannot be read: {error}") from error
-
-        spec = jax.ShapeDtypeStruct(plain.shape, plain.dtype, weak_type=plain.weak_type)
-        is_ready = not hasattr(leaf, "aval") and hasattr(leaf, "dtype") and leaf.dtype == aval.dtype
-        return spec, None if is_ready else on_host, self._key_wrapper(leaf) if is_key else None
-
-    def _output(self, result: Any) -> tuple[Any, Function | None]:
-        """The plain array that stands for a traced result, and the way back after a call."""
-        jax = self._jax
-        aval = jax.typeof(result)
-        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-            return jax.random.key_data(result), self._key_wrapper(result)
-        if aval.dtype == jax.dtypes.float0:  # An integer's gradient, which holds no data.
-            return np.zeros(0, bool), lambda _: np.zeros(aval.shape, jax.dtypes.float0)
-        return result, None
-
-    def _key_wrapper(self, key: Any) -> Function:
-        return functools.partial(self._jax.random.wrap_key_data, impl=self._jax.random.key_impl(key))
+        is_checked = any(_CHECKS(self._jax.config))
+        donated = () if is_checked else self._donated_leaves(tree, static)  # A check may need them again.
+        found = specialise(of_leaves, self._name, leaves, shapes, donated, as_jax, self._options)
+        return found._replace(run=with_checks(found.run, of_leaves, self._name)) if found and is_checked else found
 
     def _donated_leaves(self, tree: Any, static: Static) -> tuple[int, ...]:
         args, kwargs = rejoin(tree.unflatten(range(tree.num_leaves)), static)
         places = [place for place, *_ in self._donated.split(args, kwargs)[1]]
         chosen = [kwargs[place] if isinstance(place, str) else args[place] for place in places]
         return tuple(self._jax.tree_util.tree_leaves(chosen))
+
+
+def _named(module: str, name: str) -> object:
+    return functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+
+
+def _restore(function: Function, options: dict[str, Any]) -> Jitted:
+    owner = _named("__main__", getattr(function, "__qualname__", "").removesuffix("._twin"))
+    return owner if isinstance(owner, Jitted) and owner._twin is function else Jitted(function, **options)

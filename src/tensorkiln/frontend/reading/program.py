@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,7 +55,7 @@ class UnknownType:
 
 
 DeclaredType: TypeAlias = TensorType | TupleType | UnknownType
-TOKEN = TupleType(())  # A token only orders effects, and there are none: it carries nothing.
+TOKEN = TupleType(())  # It carries nothing: `rules/effects.py` keeps effects in order.
 
 
 @dataclass(slots=True, eq=False)
@@ -161,6 +161,19 @@ class Program:
                 raise CompileError(f"{self.name}: the function {name!r} does not end in a `return`")
             self._functions[name] = function
         return self._functions[name]
+
+    def holds(self, blocks: Sequence[Block], test: Callable[[Instruction], bool]) -> bool:
+        """Whether any op passes the test, at any depth of regions and calls."""
+        waiting, seen = list(blocks), set()
+        while waiting:
+            for op in waiting.pop().instructions:
+                if test(op):
+                    return True
+                waiting += op.blocks
+                if op.callee is not None and op.callee not in seen:
+                    seen.add(op.callee)
+                    waiting.append(self.function(op.callee).body)
+        return False
 
     def declared_type(self, mlir: Any) -> DeclaredType:
         known = self._types.get(mlir)

@@ -44,6 +44,7 @@ class Source:
     platform: int | None = None  # The platform index to pick in a multi-platform export.
     constants: tuple[bytes, ...] = field(default=(), repr=False)  # The values of the leading arguments.
     is_from_jax: bool = field(default=False, compare=False)  # Made in this process, so not damaged.
+    is_hosted: bool = False  # It will run only in this process, and so may call Python and foreign handlers.
     folder: str = field(default="", compare=False)  # What the paths of its objects are relative to.
     weights: Weights = field(default_factory=dict, repr=False)  # Those that were taken out of the text.
     held: tuple[Held, ...] = ()  # What each of `constants` is, if that is known.
@@ -79,7 +80,7 @@ class Source:
         """Equal for sources that import as the same Graph."""
         parts = self.parts
         names = list(self.weights), self.held, self.changes, self.result_names, self.paths
-        facts = self.unused, self.platform, names, [len(part) for part in parts]
+        facts = self.unused, self.platform, self.is_hosted, names, [len(part) for part in parts]
         digest = hashlib.sha256(repr(facts).encode())
         for part in parts:
             digest.update(part)

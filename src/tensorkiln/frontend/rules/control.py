@@ -10,8 +10,9 @@ from typing import Any
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.formulas.tensor import Item, Tensor, flatten, full, regroup
 from tensorkiln.frontend.reading.program import Block, Instruction, UnsupportedError
-from tensorkiln.frontend.rules import random_samples
+from tensorkiln.frontend.rules import effects, host_calls, random_samples
 from tensorkiln.frontend.rules.externs import KIND, call_extern
+from tensorkiln.frontend.rules.lapack import is_better_left_to_lapack
 from tensorkiln.frontend.rules.movement import static_shape
 from tensorkiln.frontend.shapes.size_arithmetic import operands_of
 from tensorkiln.frontend.translator import Rule, Rules, Translator
@@ -21,9 +22,9 @@ from tensorkiln.ir.graph_builder import Body
 RULES = Rules()
 
 _CALLBACK = (
-    "it calls back into Python, which a compiled program cannot do; remove jax.debug.print, "
-    "jax.debug.callback, pure_callback and io_callback (for Equinox and Diffrax, set EQX_ON_ERROR=nan "
-    "before exporting)"
+    "it calls back into Python, which a file cannot do; run it with tk.jit or JAX_PLATFORMS=tensorkiln, or remove "
+    "jax.debug.print, jax.debug.callback, pure_callback and io_callback (for Equinox and Diffrax, set "
+    "EQX_ON_ERROR=nan before exporting)"
 )
 _PALLAS = "it is a Pallas kernel for another compiler; pass interpret=True to pallas_call"
 _FOREIGN_CALLS = (  # A part of the target's name, and why it is refused.
@@ -52,18 +53,23 @@ def while_loop(translator: Translator, op: Instruction, *state: Item) -> list[An
         return items
 
     def run(block: Block, values: Sequence[Value]) -> list[Any]:
-        with random_samples.keyed_by(translator, translator.tensor(values[-1]) if is_keyed else None):
-            return translator.run(block, whole(values))
+        translator.loops += 1
+        with random_samples.keyed_by(translator, translator.tensor(values[key_at]) if is_keyed else None):
+            results = translator.run(block, whole(values))
+        translator.loops -= 1
+        return results
 
     def step(*values: Value) -> list[Value]:
         results = run(body, values)
-        following = [translator.tensor(values[-1]) + 1] if is_keyed else []
+        following = [translator.tensor(values[key_at]) + 1] if is_keyed else []
         return flatten([*(results[i] for i in changing), *following])
 
     def goes_on(*values: Value) -> list[Value]:
         return flatten(run(condition, values))
 
-    return whole(translator.builder.while_loop(flatten([*first, *keys]), goes_on, step))
+    values = flatten([*first, *keys])
+    key_at = len(values) - 1
+    return whole(effects.while_loop(translator, op, values, goes_on, step))
 
 
 @RULES.add("case")
@@ -81,7 +87,7 @@ def case(translator: Translator, op: Instruction, selector: Tensor) -> list[Any]
 
         return run
 
-    results = translator.builder.case(selector.value, [branch(block) for block in op.blocks])
+    results = effects.case(translator, op, selector.value, [branch(block) for block in op.blocks])
     return regroup(models, results)
 
 
@@ -130,6 +136,8 @@ def composite(translator: Translator, op: Instruction, *operands: Item) -> Item 
 def custom_call(translator: Translator, op: Instruction, *operands: Item) -> Item | list[Any]:
     target = op.value("call_target_name")
     rule = translator.rules.get(f"@{target}") if op.attribute(KIND) is None else call_extern
+    if (rule is None or is_better_left_to_lapack(translator, op, operands)) and host_calls.is_served(translator, op):
+        rule = host_calls.call_host
     if rule is None:
         raise UnsupportedError(next(reason for part, reason in _FOREIGN_CALLS if part in target))
     return translator.run_unverified(partial(_without_shape_operands, rule), op, operands)

@@ -25,16 +25,7 @@ _STREAM_BITS = 44  # A stream is as long as the largest tensor.
 
 
 def is_drawn_within(program: Program, op: Instruction) -> bool:
-    blocks, seen = list(op.blocks), set()
-    while blocks:
-        for inner in blocks.pop().instructions:
-            if inner.name in RULES:
-                return True
-            blocks += inner.blocks
-            if inner.callee is not None and inner.callee not in seen:
-                seen.add(inner.callee)
-                blocks.append(program.function(inner.callee).body)
-    return False
+    return program.holds(op.blocks, lambda inner: inner.name in RULES)
 
 
 @contextmanager

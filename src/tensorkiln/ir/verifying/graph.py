@@ -131,6 +131,10 @@ def _verify_op(node: Node) -> None:
         case g.Invoke():
             _count(node, len(operands), len(node.results))
             verify_invocation(op, dtypes_of(operands), dtypes_of(node.results))
+        case g.HostCall(_, aliases):
+            _count(node, len(operands), len(node.results))
+            sizes = [[x.size * x.dtype.itemsize for x in part] for part in (operands, node.results)]
+            require(all(sizes[0][i] == sizes[1][o] for i, o in aliases), "aliases arrays of different sizes")
         case g.Windows():
             _verify_windows(op, _moved(node), result)
         case g.Strided(strides):

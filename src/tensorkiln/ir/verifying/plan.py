@@ -8,7 +8,7 @@ from typing import assert_never
 
 from tensorkiln.base.abi import ALIGNMENT
 from tensorkiln.ir.index import Index, Symbol, bounds, leaves
-from tensorkiln.ir.plan import Copy, Launch, Place, Plan, Space, Step, Switch, While, walk_steps
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Place, Plan, Space, Step, Switch, While, walk_steps
 from tensorkiln.ir.verifying.rules import Broken, may_be_at_most, require
 
 
@@ -55,6 +55,8 @@ class _Verifier:
                 # The kernel's symbols are its own, so only the least sizes mean anything here.
                 nbytes = [bounds(x.size)[0] * x.dtype.itemsize for x in (*kernel.inputs, *kernel.outputs)]
                 self._places(inputs, outputs, nbytes)
+            case HostCall(_, inputs, outputs):
+                self._places(inputs, outputs, [0] * (len(inputs) + len(outputs)))
             case Copy():
                 self._copy(step)
             case While():

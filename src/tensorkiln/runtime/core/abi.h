@@ -18,6 +18,7 @@ enum tk_status {
   TK_OUT_OF_MEMORY = 2,
   TK_INTERRUPTED = 3,
   TK_DEVICE_ERROR = 4,
+  TK_HOST_ERROR = 5,
 };
 
 typedef struct tk_context tk_context;
@@ -64,6 +65,10 @@ typedef struct tk_api {
   /* A CPU variant calls this after each kernel, with the kernel's position in the variant's `work`.
    * It does nothing unless the call is being profiled. */
   void (*record)(tk_context *context, int64_t kernel);
+
+  /* Only for a program that stays in the process that compiled it. Calls the Python callback or foreign handler
+   * of that number on its operands and results. Returns nonzero if an error is recorded. */
+  int32_t (*call_host)(tk_context *context, int64_t site, void *const *buffers);
 } tk_api;
 
 /* One call's state. The runtime keeps its own fields after these. */

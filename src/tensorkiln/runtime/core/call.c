@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "pool.h"
+#include "problem.h"
 #include "system.h"
 
 enum {
@@ -113,12 +114,25 @@ static int32_t poll_host(tk_context *context) {
 
 static void record_nothing(tk_context *context, int64_t kernel) { (void)context, (void)kernel; }
 
+static int32_t call_host(tk_context *context, int64_t site, void *const *buffers) {
+  tk_call *call = (tk_call *)context;
+  if (!call->outside) return fail(context, TK_HOST_ERROR, "the program needs the process that compiled it", NULL, 0), 1;
+  if (call->holds_pool) tk_pool_release(); /* A callback may run programs of its own. */
+  call->holds_pool = false;
+  tk_float_mode mode = tk_float_mode_swap(call->caller_mode);
+  int status = call->outside->call(call->outside, call->callbacks, site, buffers);
+  tk_float_mode_swap(mode);
+  if (status) fail(context, status, tk_problem(), NULL, 0);
+  return status;
+}
+
 static const tk_api API = {allocate, release, workspace, launch, copy, fail, poll_host, NULL, NULL,
-                           record_nothing};
+                           record_nothing, call_host};
 
 void tk_call_prepare(tk_call *call, int64_t threads) {
   call->context = (tk_context){&API, threads};
   call->interrupted = NULL;
+  call->outside = NULL;
   call->status = TK_OK;
   call->holds_pool = false;
   call->next_poll = 0;

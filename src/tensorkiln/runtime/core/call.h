@@ -8,11 +8,18 @@
 #include "float_mode.h"
 #include "memory.h"
 
+/* The functions of the process that a program calls. A failure leaves its reason in `tk_problem`. */
+typedef struct tk_outside {
+  int (*call)(const struct tk_outside *self, const void *callbacks, int64_t site, void *const *buffers);
+} tk_outside;
+
 typedef struct tk_call {
   tk_context context;
   /* If set, it is asked about every 50 ms of a long loop whether the program should stop. */
   bool (*interrupted)(void *host);
   void *host;
+  const tk_outside *outside;
+  const void *callbacks; /* For `outside`. */
   /* The first error. */
   int32_t status;
   char message[1024];

@@ -110,7 +110,7 @@ int tk_device_call(const tk_device_program *program, tk_main_function run, void 
   tk_call_prepare(&c.call, 1);
   const tk_api *cpu = c.call.context.api;
   const tk_api api = {allocate,  release,   workspace,     cpu->launch, copy,
-                      cpu->fail, cpu->poll, launch_kernel, read_back,   cpu->record};
+                      cpu->fail, cpu->poll, launch_kernel, read_back,   cpu->record, NULL};
   c.call.context.api = &api;
   c.call.interrupted = interrupted;
   c.call.host = host;

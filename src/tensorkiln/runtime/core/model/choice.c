@@ -34,8 +34,8 @@ static bool lacks(tk_names needed, const char *const *present, int count, const 
 }
 
 bool tk_is_too_new(const tk_variant *variant, tk_report *report) {
-  static const char *const IMPORTS[] = {"allocate", "release", "workspace", "launch",        "copy",
-                                        "fail",     "poll",    "record",    "launch_kernel", "read"};
+  static const char *const IMPORTS[] = {"allocate", "release", "workspace", "launch",        "copy", "fail",
+                                        "poll",     "record",  "call_host", "launch_kernel", "read"};
   int count = (int)(sizeof IMPORTS / sizeof *IMPORTS) - (variant->is_for_gpus ? 0 : 2);
   if (variant->abi_version != TK_ABI_VERSION)
     return SAY("needs runtime ABI version %" PRId64 ", and this is version %d: %s", variant->abi_version,

@@ -231,6 +231,7 @@ static int compute(tk_frame *frame) {
   tk_call_prepare(&call, model->threads);
   call.interrupted = frame->interrupted;
   call.host = frame->host;
+  call.outside = model->outside, call.callbacks = frame->callbacks;
   if (frame->profile) tk_profile_begin(frame->profile, &call.context);
   if (!tk_call_main(&call, run, model->file->ftz, frame->buffers, frame->sizes, model->constants)) return TK_OK;
   return tk_fail(call.status, "%s", call.message);

@@ -29,9 +29,10 @@ typedef struct {
   void **buffers;
   int64_t *sizes, *next_size;
 
-  /* The client may set these. The first two are as in `tk_call`. */
+  /* The client may set these. The first three are as in `tk_call`. */
   bool (*interrupted)(void *host);
   void *host;
+  const void *callbacks;
   tk_profile *profile;
   bool says_out; /* Messages call the memory for result N `out[N]`. */
 

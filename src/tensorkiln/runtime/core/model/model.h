@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include "../call.h"
 #include "../library.h"
 #include "choice.h"
 
@@ -29,6 +30,7 @@ struct tk_model {
   const char *constants; /* On the device, with the prepared weights after them. */
   char *copy;            /* Of the constants, on the CPU, if the file's own will not do. */
   bool has_weights;
+  const tk_outside *outside; /* A client may set it. */
   tk_room *given; /* By `tk_allocate`. */
   tk_functions functions[]; /* For each entry, and then the set-up. */
 };

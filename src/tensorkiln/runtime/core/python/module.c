@@ -20,8 +20,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorkiln.ru
 
 static bool fill(PyObject *module) {
   PyTypeObject *types[] = {
-      &FileType, &ModelType, &SessionType, &CallerType, &ResultsType, &DeviceType, &ArrayType, NULL};
-  PyMethodDef *functions[] = {FILE_FUNCTIONS, GPU_FUNCTIONS, MACHINE_FUNCTIONS, NUMPY_FUNCTIONS, NULL};
+      &FileType, &ModelType, &SessionType, &CallerType, &ResultsType, &DeviceType, &ArrayType, &SitesType, NULL};
+  PyMethodDef *functions[] = {FILE_FUNCTIONS, GPU_FUNCTIONS, MACHINE_FUNCTIONS, NUMPY_FUNCTIONS, PLUGIN_FUNCTIONS, NULL};
   for (PyTypeObject **type = types; *type; type++)
     if (PyModule_AddType(module, *type)) return false;
   for (PyMethodDef **list = functions; *list; list++)

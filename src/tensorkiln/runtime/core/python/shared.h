@@ -55,8 +55,8 @@ typedef struct {
   int64_t bytes, rank, *shape;
 } Array;
 
-extern PyTypeObject FileType, ModelType, SessionType, CallerType, ResultsType, DeviceType, ArrayType;
-extern PyMethodDef FILE_FUNCTIONS[], GPU_FUNCTIONS[], MACHINE_FUNCTIONS[], NUMPY_FUNCTIONS[];
+extern PyTypeObject FileType, ModelType, SessionType, CallerType, ResultsType, DeviceType, ArrayType, SitesType;
+extern PyMethodDef FILE_FUNCTIONS[], GPU_FUNCTIONS[], MACHINE_FUNCTIONS[], NUMPY_FUNCTIONS[], PLUGIN_FUNCTIONS[];
 extern PyObject *ArgumentError, *LoadError, *RunError;
 
 /* Each raises `tk_problem()`, unless a signal handler has raised something, and returns NULL. */
