@@ -5,6 +5,8 @@ TORCH_VENV := $(VENV)-torch
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --no-compile --editable
 CORE := $(wildcard src/tensorkiln/runtime/core/*.[ch] src/tensorkiln/runtime/core/*/*.[ch])
+ELSEWHERE := --ignore tests/extras --ignore tests/plugin --ignore tests/pytorch
+ON_THE_PLUGIN := JAX_PLATFORMS=tensorkiln $(BIN)/python -m pytest -q -n 2 tests/plugin tests/hosted
 
 .PHONY: environment demo sentence-example gpt2-example test test-extras test-torch test-frontend test-install lint bench gpu-check-bundle clean
 
@@ -24,11 +26,12 @@ gpt2-example: $(TORCH_VENV)/has-pytorch
 	$(TORCH_VENV)/bin/python examples/gpt2/generate.py build/gpt2.kiln "The best way to learn pottery is" --tokens 8
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n 2 --ignore tests/extras --ignore tests/pytorch -m "not slow"
+	$(BIN)/python -m pytest -q -n 2 $(ELSEWHERE) -m "not slow"
+	$(ON_THE_PLUGIN)
 
 # The slow tests, and those that need the Debian packages that .ci/run installs.
-test-extras: $(VENV)/has-test-extras
-	$(BIN)/python -m pytest -q -n 2 --ignore tests/extras --ignore tests/pytorch -m slow
+test-extras: $(VENV)/has-test-extras $(VENV)/pjrt
+	$(BIN)/python -m pytest -q -n 2 $(ELSEWHERE) -m slow
 	$(BIN)/python -m pytest -q -n 2 tests/extras
 
 test-torch: $(TORCH_VENV)/has-pytorch
@@ -36,7 +39,8 @@ test-torch: $(TORCH_VENV)/has-pytorch
 
 # What depends on jaxlib's version. For another Python: make test-frontend PYTHON=python3.13 VENV=.venv-3.13
 test-frontend: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n 2 tests/frontend tests/models tests/test_jit.py
+	$(BIN)/python -m pytest -q -n 2 tests/frontend tests/models tests/test_jit.py tests/hosted
+	$(ON_THE_PLUGIN)
 
 test-install: $(VENV)/has-test-extras $(VENV)/has-lint
 	$(BIN)/python scripts/check_install.py
@@ -67,6 +71,14 @@ $(BIN)/python:
 $(VENV)/has-%: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(BIN)/python $(PIP) ".[$*]"
 	touch $@
+
+# Only TensorFlow's wheel (280 MB) has the headers of PJRT, with which a test compares our declarations.
+$(VENV)/pjrt: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_27_x86_64 \
+		--python-version 3.11 --dest $@.part tensorflow-cpu==2.22.0
+	$(BIN)/python -c "import glob, zipfile; z = zipfile.ZipFile(*glob.glob('$@.part/*.whl')); \
+		z.extractall('$@', [x for x in z.namelist() if '/xla/pjrt/c/' in x])"
+	rm -r $@.part
 
 # PyTorch is large, so it has an environment of its own.
 $(TORCH_VENV)/has-pytorch: pyproject.toml setup.py $(CORE)

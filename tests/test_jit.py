@@ -1,5 +1,9 @@
+import gc
 import pickle
+import subprocess
+import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +14,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln import pipeline
+from tensorkiln.pipeline import hosted
 
 X = np.arange(6, dtype=np.float32)
 
@@ -18,13 +22,13 @@ X = np.arange(6, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def compiles(monkeypatch):
     """The options of each compile so far."""
-    seen, real = [], pipeline.compile
+    seen, real = [], hosted.compile_hosted
 
     def compile(lowered, **options):
         seen.append(options)
         return real(lowered, **options | {"cache": False})
 
-    monkeypatch.setattr(pipeline, "compile", compile)
+    monkeypatch.setattr(hosted, "compile_hosted", compile)
     return seen
 
 
@@ -182,14 +186,153 @@ def test_methods_work_on_static_and_on_pytree_instances():
     assert_same([Static(2).apply(X), Static(3).apply(x=X), Tree(X).apply(X)], [2 * X, 3 * X, X * X])
 
 
-def test_transformations_trace_through(compiles):
-    assert jax.grad(double)(1.0) == 2
-    np.testing.assert_array_equal(jax.vmap(double)(X), 2 * X)
+def test_an_outer_jit_takes_it_in(compiles):
     np.testing.assert_array_equal(jax.jit(double)(X), 2 * X)
-    assert jax.grad(lambda scale: tk.jit(lambda x: (scale * x).sum())(X))(1.0) == X.sum()
     assert not compiles
     assert_same(tk.jit(lambda x: double(x) + 1)(X), 2 * X + 1)
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.grad,
+        jax.hessian,
+        jax.jacfwd,
+        lambda f: lambda x: jax.vmap(f)(np.stack([x, -x])),
+        lambda f: jax.grad(lambda x: jax.vmap(f)(x[:, None]).sum()),
+        lambda f: lambda x: jax.vjp(f, x)[1](np.float32(2)),
+    ],
+)
+def test_it_stays_ours_when_it_is_transformed(compiles, transform):
+    def function(x, key, count):
+        noise = jax.random.uniform(key, x.shape) * count
+        return jax.lax.scan(lambda c, _: (jnp.sin(c * x) + noise, None), x, length=9)[0].sum()
+
+    ours, theirs = (
+        transform(lambda x, f=jit(function): f(x, jax.random.key(1), 2)) for jit in (tk.jit, jax.jit)
+    )
+    np.testing.assert_allclose(ours(X / 9), theirs(X / 9), atol=1e-5)
+    count = len(compiles)
+    ours(X)
+    assert len(compiles) == count > 0
+
+
+def test_a_transformed_function_keeps_its_options_and_may_close_over_tracers():
+    tiny = np.full((2, 4), 2.0**-140, np.float32)
+    for ftz in (False, True):
+        assert np.asarray(jax.vmap(tk.jit(lambda x: x + x, ftz=ftz))(tiny)).any() != ftz
+    assert jax.grad(lambda scale: tk.jit(lambda x: (scale * x).sum())(X))(1.0) == X.sum()
+
+
+def test_refs_are_updated_whether_passed_or_closed_over():
+    passed, held = jax.new_ref(jnp.zeros(6)), jax.new_ref(jax.random.key(0))
+
+    @tk.jit
+    def function(total, x):
+        total[...] += x
+        held[...] = jax.random.fold_in(held[...], 1)
+        return total[1]
+
+    assert [function(passed, X), function(passed, X)] == [1, 2]
+    assert passed[...].tolist() == (2 * X).tolist()
+    assert held[...] == jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), 1)
+    with pytest.raises(tk.ArgumentError, match="one ref twice"):
+        tk.jit(lambda a, b: None)(passed, passed)
+
+
+@pytest.mark.parametrize(("setting", "x"), [(jax.debug_nans, X - 1), (jax.debug_infs, X)])
+def test_bad_numbers_are_traced_to_their_op(setting, x):
+    function = tk.jit(lambda x: jnp.log(x) * 2, donate_argnums=0)
+    assert not np.isfinite(function(x.copy())).all()
+    with setting(True):
+        assert np.isfinite(function(X + 1)).all()
+        with pytest.raises(FloatingPointError, match="log"):
+            function(x)
+
+
+def test_it_can_be_disabled(compiles):
+    seen = []
+    function = tk.jit(lambda x: seen.append(x) or x)
+    function(X)
+    with jax.disable_jit():
+        function(X)
+    assert seen[1] is X and len(compiles) == 1
+
+
+def test_jaxs_ways_of_clearing_caches_reach_it():
+    scale = [1]
+    function = tk.jit(lambda x: scale[0] * x)
+    for clear in (function.clear_cache, jax.clear_caches):
+        before = function(1), jax.grad(function)(1.0)
+        scale[0] += 1
+        assert (function(1), jax.grad(function)(1.0)) == before
+        clear()
+        assert (function(1), jax.grad(function)(1.0)) == (scale[0], scale[0])
+
+
+def test_one_that_calls_back_is_freed():
+    def make():
+        function = tk.jit(lambda x: jax.debug.callback(lambda: function) or x)
+        function(X)
+        return weakref.ref(function)
+
+    alive = make()
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
+
+
+def test_it_lowers_and_compiles_as_jax_does(compiles):
+    function = tk.jit(lambda x, n, y: x * n + y, static_argnums=1, keep_unused=True, inline=True)
+    lowered = function.lower(jax.ShapeDtypeStruct((6,), np.float32), 3, y=1.0)
+    assert "stablehlo.multiply" in lowered.as_text()
+    assert function.eval_shape(X, 3, 1.0).shape == (6,)
+    compiled = lowered.compile()
+    assert_same([compiled(X, y=1.0), compiled(jnp.asarray(X), y=np.float32(2))], [3 * X + 1, 3 * X + 2])
+    assert len(compiles) == 1
+    assert_same(tk.compile(lowered)(X, np.float32(1))[0], 3 * X + 1)
+    with pytest.raises(tk.ArgumentError, match="compiled for the arguments"):
+        compiled(X, 3, y=1.0)
+
+
+def test_results_may_be_jax_arrays():
+    found = tk.jit(lambda x, y: (x + 1, y * 2), results="jax")(X, 1.5)
+    assert [(x.tolist(), x.weak_type) for x in found] == [((X + 1).tolist(), False), (3, True)]
+
+
+def test_a_key_that_comes_out_serves_everywhere():
+    step = tk.jit(lambda key: jax.random.fold_in(key, 1))
+    expected = jax.random.fold_in(jax.random.fold_in(jax.random.key(3), 1), 1)
+    for use in (jax.jit(lambda x: x), jax.device_put, lambda x: x[None][0], lambda x: pickle.loads(pickle.dumps(x))):
+        assert use(step(step(jax.random.key(3)))) == expected
+    assert "_base_array" in vars(pickle.loads(pickle.dumps(step(expected))))  # Even where we are not installed.
+
+
+def test_its_executable_is_saved_to_stand_alone(tmp_path):
+    a = np.diag(np.arange(1, 41, dtype=np.float32))
+    executable = tk.jit(jnp.linalg.inv).executable(a)
+    assert "lapack_sgetrf_ffi" in [x.name for x in executable._program.artifact.variants[0].entries[0].work]
+    executable.save(tmp_path / "a.kiln")
+    for each in (executable, tk.load(tmp_path / "a.kiln"), pickle.loads(pickle.dumps(executable))):
+        np.testing.assert_allclose(each(a)[0] @ a, np.eye(40), atol=1e-6)
+    with pytest.raises(tk.CompileError, match="calls back into Python"):
+        tk.jit(lambda x: jax.debug.print("{}", x)).executable(X).save(tmp_path / "b.kiln")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.kiln"]
+
+
+def test_one_without_a_name_to_import_is_pickled_whole(tmp_path):
+    assert_same(pickle.loads(pickle.dumps(tk.jit(jnp.tile, static_argnums=1)))(X, 2), np.tile(X, 2))
+    sender = """
+import pickle, sys, cloudpickle, tensorkiln as tk
+@tk.jit(static_argnums=1)
+def times(x, n=3):
+    return sum([x] * n)
+assert pickle.loads(pickle.dumps(times)) is times
+sys.stdout.buffer.write(cloudpickle.dumps(times))
+"""
+    times = pickle.loads(subprocess.run([sys.executable, "-c", sender], stdout=subprocess.PIPE, check=True).stdout)
+    assert_same([times(X), times(X, 2)], [3 * X, 2 * X])
 
 
 def test_many_threads_compile_once(compiles):
@@ -238,6 +381,7 @@ def test_it_looks_and_pickles_like_the_function():
         (lambda: tk.jit(lambda x: x, static_argnums=1), "static_argnums has 1"),
         (lambda: tk.jit(lambda x: x, donate_argnames="y"), "donate_argnames has 'y'"),
         (lambda: tk.jit(lambda x: x, static_argnums=0, donate_argnames="x"), "both static and donated"),
+        (lambda: tk.jit(abs, results="torch"), "results must be"),
         (lambda: tk.jit(3), "takes a function"),
     ],
 )

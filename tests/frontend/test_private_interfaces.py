@@ -14,7 +14,7 @@ from tests.support.jax_programs import export
 
 
 def test_no_other_file_reaches_into_them():
-    private = re.compile(r"jax\._src|jaxlib\._|_mlir_libs|\._lowering\b|\._impl\b|ffi\.lib")
+    private = re.compile(r"jax\._src|jaxlib\._|_mlir_libs|\._lowering\b|\._impl\b|_base_array|ffi\.lib")
     users = {x.stem for x in Path(tk.__file__).parent.rglob("*.py") if private.search(x.read_text())}
     assert users == {"jax_internals", "jaxlib_internals", "llvmlite_internals"}
 

@@ -76,7 +76,7 @@ def _describe(error: BaseException) -> bytes:
 def _load() -> None:
     version = f"{NAME} {tensorkiln.__version__}"
     jaxlib_internals.load_plugin(
-        NAME, _native.open_plugin(_compile, _describe, version, jaxlib_internals.stablehlo_version())
+        NAME, version, _native.open_plugin(_compile, _describe, version, jaxlib_internals.stablehlo_version())
     )
 
 

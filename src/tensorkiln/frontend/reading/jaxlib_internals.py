@@ -33,10 +33,20 @@ def foreign_handlers(target: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {"execute": found}
 
 
-def load_plugin(name: str, table: object) -> None:
+def load_plugin(name: str, version: str, table: object) -> None:
     client = importlib.import_module("jaxlib.xla_client")
     client.load_pjrt_plugin_with_c_api(name, table)
     client.initialize_pjrt_plugin(name)
+    # jaxlib copies a DLPack tensor in a way that it cannot ask of a plug-in. A copy of a view is as good.
+    runtime: Any = importlib.import_module("jaxlib._jax")
+    take = runtime.dlpack_managed_tensor_to_buffer
+
+    def take_or_copy(tensor: Any, device: Any, stream: Any, copy: bool | None = None, *rest: Any) -> Any:
+        if copy and device.client.platform_version.endswith(version):
+            return take(tensor, device, stream, None, *rest).copy()
+        return take(tensor, device, stream, copy, *rest)
+
+    runtime.dlpack_managed_tensor_to_buffer = take_or_copy
 
 
 def start_client(name: str) -> Any:

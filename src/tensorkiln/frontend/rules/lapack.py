@@ -19,7 +19,7 @@ _MOST_ROWS = {"potrf": 16, "trsm": 16, "getrf": 16, "geqrf": 8, "orgqr": 8, "sye
 
 def is_better_left_to_lapack(translator: Translator, op: Instruction, operands: Sequence[Item]) -> bool:
     routine = _ROUTINE.fullmatch(op.value("call_target_name"))
-    if not routine or not translator.is_hosted or op.attribute("indices_of_shape_operands") is not None:
+    if not routine or not operands or not translator.is_hosted or op.attribute("indices_of_shape_operands") is not None:
         return False
     shapes = [[n for n in x.shape if isinstance(n, int)] for x in operands if isinstance(x, Tensor)]
     if any(len(shape) < x.rank for shape, x in zip(shapes, operands, strict=True) if isinstance(x, Tensor)):

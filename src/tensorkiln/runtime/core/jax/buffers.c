@@ -123,10 +123,19 @@ PJRT(22, Client_BufferFromHostBuffer, void *client; void *data; int type; const 
 PJRT(93, Client_CreateViewOfDeviceBuffer, void *client; void *device_buffer_ptr; const int64_t *dims; size_t num_dims;
      int element_type; pjrt_Buffer_MemoryLayout *layout; void *device; void (*on_delete_callback)(void *, void *);
      void *on_delete_callback_arg; intptr_t stream; Buffer *buffer; Memory *memory;) {
-  if (!is_row_major(a->layout)) return refuse_layout();
+  if (a->layout && (a->layout->type || a->layout->tiled.tile_count || a->num_dims > TK_MOST_RANK)) return refuse_layout();
   Storage view = {.data = a->device_buffer_ptr, .release = a->on_delete_callback, .argument = a->on_delete_callback_arg};
   a->buffer = tk_pjrt_buffer(a->element_type, a->num_dims, a->dims, a->memory);
-  return a->buffer && (a->buffer->storage = new_storage(view)) ? NULL : refuse_new(&a->buffer, a->element_type);
+  bool is_view = is_row_major(a->layout);
+  if (!a->buffer || !(a->buffer->storage = is_view ? new_storage(view) : tk_storage_take(a->buffer->bytes)))
+    return refuse_new(&a->buffer, a->element_type);
+  if (is_view) return NULL;
+  int64_t strides[TK_MOST_RANK], each = TYPES[a->element_type].bytes, stride = each;
+  for (const int64_t *axis = a->layout->tiled.order; axis < a->layout->tiled.order + a->num_dims; axis++)
+    strides[*axis] = stride, stride *= a->dims[*axis];
+  gather(a->buffer->storage->data, view.data, a->num_dims, a->dims, strides, (size_t)each);
+  if (view.release) view.release(view.data, view.argument);
+  return NULL;
 }
 
 PJRT(112, Client_CreateUninitializedBuffer, void *client; const int64_t *shape_dims; size_t shape_num_dims;

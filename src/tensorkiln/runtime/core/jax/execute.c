@@ -63,7 +63,7 @@ static bool make_results(tk_frame *frame, const Program *program, Buffer **outpu
   tk_slot *slot = frame->slots + frame->entry->first_result, *end = slot + frame->entry->results;
   for (int64_t i = 0; i < program->outputs; i++) {
     if (program->homes[i] == TOKEN) {
-      outputs[i] = tk_pjrt_buffer(PJRT_PRED, 1, &(int64_t){0}, NULL);
+      outputs[i] = tk_pjrt_buffer(PJRT_TOKEN, 0, NULL, NULL);
       if (!outputs[i] || !(outputs[i]->storage = tk_storage_take(0))) return false;
       continue;
     }

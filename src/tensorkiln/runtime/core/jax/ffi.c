@@ -12,7 +12,8 @@
 
 enum { NOT_FOUND = 5, RESOURCE_EXHAUSTED = 8, UNIMPLEMENTED = 12, BUFFER = 1, ARRAYS_ON_STACK = 16 };
 
-typedef struct { int code; char message[]; } Error;
+/* jaxlib's own handlers take an error for XLA's, which starts with a status. `bare` is one that has only a code. */
+typedef struct { uintptr_t bare; int code; char message[]; } Error;
 typedef struct { sem_t done; Error *error; } Future;
 typedef struct { ffi_site *site; const void *user_data; int64_t threads; } Context;
 typedef struct { void (*task)(void *); void *data; } Job;
@@ -28,7 +29,7 @@ typedef struct { FFI_HEADER; const void *api; Context *ctx; int stage; ffi_Args 
 static Error *new_error(int code, const char *message) {
   Error *error = malloc(sizeof *error + strlen(message) + 1);
   if (!error) abort(); /* NULL would mean success. */
-  error->code = code;
+  error->bare = (uintptr_t)code << 2 | 1, error->code = code;
   return strcpy(error->message, message), error;
 }
 

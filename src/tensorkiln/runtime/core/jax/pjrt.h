@@ -12,7 +12,7 @@
 #define PJRT_HEADER size_t struct_size; void *extension_start
 
 enum { CANCELLED = 1, INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8, UNIMPLEMENTED = 12, INTERNAL = 13 };
-enum { PJRT_PRED = 1, PJRT_TOKEN = 23 }; /* Types of element. */
+enum { PJRT_TOKEN = 23 }; /* A type of element. */
 
 typedef struct { const void *vtable; int code; const char *message; } Error;
 typedef struct Event Event;
