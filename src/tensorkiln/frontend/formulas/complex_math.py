@@ -136,8 +136,10 @@ def tanh(z: Tensor) -> Tensor:
     x, sine, cosine = z.real, z.imag.apply("sin"), z.imag.apply("cos")
     sinh, cosh = _hyperbolic(x, x.like(1), x.like(1))
     near = complex_from(sinh * cosh, sine * cosine) / (sinh * sinh + cosine * cosine)
-    far = complex_from(x.like(1).apply("copysign", x), 4 * sine * cosine * (-2 * abs(x)).apply("exp"))
-    return where(abs(x) > 20, far, near)
+    is_infinite, imag = abs(x).equal(math.inf), 4 * sine * cosine * (-2 * abs(x)).apply("exp")
+    one = x.like(1).apply("copysign", x)
+    far = complex_from(one, where(is_infinite & sine.unequal(sine), 0, imag))
+    return where(is_infinite | ((abs(x) > 20) & sine.equal(sine)), far, near)
 
 
 def tan(z: Tensor) -> Tensor:

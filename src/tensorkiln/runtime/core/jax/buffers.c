@@ -70,14 +70,15 @@ static Error *refuse_new(Buffer **buffer, int type) {
   return type < TYPE_COUNT ? &tk_pjrt_no_memory : tk_pjrt_error(UNIMPLEMENTED, "tensorkiln lacks this type of element");
 }
 
-/* Gives a further hold on its storage. */
+/* Gives a further hold on its storage, which may not be filled yet. */
 static Error *hold(Buffer *buffer, Storage **storage) {
-  if (buffer->is_spoilt) return &tk_pjrt_interrupted;
   tk_pjrt_lock();
   if ((*storage = buffer->is_deleted ? NULL : buffer->storage)) (*storage)->holders++;
   tk_pjrt_unlock();
   return *storage ? NULL : tk_pjrt_error(INVALID_ARGUMENT, "Buffer has been deleted or donated.");
 }
+
+static void end_loan(void *data, void *event) { tk_events_set(event, NULL); }
 
 static bool is_row_major(const pjrt_Buffer_MemoryLayout *layout) {
   if (layout && (layout->type || layout->tiled.tile_count)) return false;
@@ -112,9 +113,9 @@ PJRT(22, Client_BufferFromHostBuffer, void *client; void *data; int type; const 
   while (outer && (a->dims[outer - 1] == 1 || a->byte_strides[outer - 1] == run)) run *= a->dims[--outer];
   /* Our code needs less alignment. But the array's later changes show through a loan, and on XLA they do so only here. */
   bool is_loan = a->host_buffer_semantics >= ZERO_COPY && !outer && buffer->bytes && (uintptr_t)a->data % TK_ALIGNMENT == 0;
-  Event *done = a->done_with_host_buffer = is_loan ? tk_event_pending() : &tk_pjrt_ready;
+  Event *done = a->done_with_host_buffer = is_loan ? tk_event_pending(NULL) : tk_event_ready(NULL);
   if (!is_loan) buffer->storage = tk_storage_take(buffer->bytes);
-  if (is_loan && done) buffer->storage = new_storage((Storage){.data = a->data, .release = tk_event_set, .argument = done});
+  if (is_loan && done) buffer->storage = new_storage((Storage){.data = a->data, .release = end_loan, .argument = done});
   if (!buffer->storage) return refuse_new(&a->buffer, a->type);
   if (!is_loan && buffer->bytes) gather(buffer->storage->data, a->data, outer, a->dims, a->byte_strides, (size_t)run);
   return NULL;
@@ -149,8 +150,12 @@ static Error *copy_out(Buffer *buffer, void *to, int64_t offset, int64_t bytes) 
   Storage *storage;
   if (offset < 0 || bytes < 0 || offset + bytes > buffer->bytes) return tk_pjrt_error(INVALID_ARGUMENT, "out of range");
   Error *error = hold(buffer, &storage);
-  if (!error) memcpy(to, (char *)storage->data + offset, (size_t)bytes), tk_storage_drop(storage);
-  return error;
+  if (error) return error;
+  tk_queue_note_need();
+  for (tk_pjrt_lock(); storage->writer;) tk_pjrt_wait(false);
+  tk_pjrt_unlock();
+  if (!(error = storage->failure)) memcpy(to, (char *)storage->data + offset, (size_t)bytes);
+  return tk_storage_drop(storage), error;
 }
 
 static Error *duplicate(Buffer *buffer, Memory *memory, Buffer **copy) {
@@ -166,14 +171,14 @@ PJRT(92, Buffer_CopyToMemory, Buffer *buffer; Memory *dst_memory; Buffer *dst_bu
 
 PJRT(70, Buffer_ToHostBuffer, Buffer *src; pjrt_Buffer_MemoryLayout *host_layout; void *dst; size_t dst_size; Event *event;) {
   if (!is_row_major(a->host_layout)) return refuse_layout();
-  a->event = &tk_pjrt_ready;
+  a->event = tk_event_ready(NULL);
   if (!a->dst) return a->dst_size = (size_t)a->src->bytes, NULL;
   if (a->dst_size < (size_t)a->src->bytes) return tk_pjrt_error(INVALID_ARGUMENT, "the host's buffer is too small");
   return copy_out(a->src, a->dst, 0, a->src->bytes);
 }
 
 PJRT(100, Buffer_CopyRawToHost, Buffer *buffer; void *dst; int64_t offset; int64_t transfer_size; Event *event;) {
-  return a->event = &tk_pjrt_ready, copy_out(a->buffer, a->dst, a->offset, a->transfer_size);
+  return a->event = tk_event_ready(NULL), copy_out(a->buffer, a->dst, a->offset, a->transfer_size);
 }
 
 /* The memory goes when the buffer is deleted and the last loan is back. */
@@ -188,7 +193,7 @@ static void change(Buffer *buffer, bool deletes, int loans) {
 
 PJRT(74, Buffer_IncreaseExternalReferenceCount, Buffer *buffer;) {
   tk_pjrt_lock();
-  bool is_there = !a->buffer->is_deleted && !a->buffer->is_spoilt;
+  bool is_there = !a->buffer->is_deleted;
   a->buffer->lent += is_there;
   tk_pjrt_unlock();
   return is_there ? NULL : hold(a->buffer, &(Storage *){0});
@@ -212,7 +217,11 @@ PJRT(66, Buffer_Memory, Buffer *buffer; Memory *memory;) { return a->memory = a-
 PJRT(67, Buffer_Delete, Buffer *buffer;) { return change(a->buffer, true, 0), NULL; }
 PJRT(68, Buffer_IsDeleted, Buffer *buffer; bool is_deleted;) { return a->is_deleted = a->buffer->is_deleted, NULL; }
 PJRT(71, Buffer_IsOnCpu, Buffer *buffer; bool is_on_cpu;) { return a->is_on_cpu = true, NULL; }
-PJRT(72, Buffer_ReadyEvent, Buffer *buffer; Event *event;) { return a->event = a->buffer->is_spoilt ? tk_event_failed() : &tk_pjrt_ready, NULL; }
+PJRT(72, Buffer_ReadyEvent, Buffer *buffer; Event *event;) {
+  tk_queue_note_need();
+  return a->event = tk_event_of(a->buffer), NULL;
+}
+
 PJRT(73, Buffer_UnsafePointer, Buffer *buffer; void *buffer_pointer;) { return locate(a->buffer, &a->buffer_pointer); }
 PJRT(75, Buffer_DecreaseExternalReferenceCount, Buffer *buffer;) { return change(a->buffer, false, -1), NULL; }
 PJRT(76, Buffer_OpaqueDeviceMemoryDataPointer, Buffer *buffer; void *device_memory_ptr;) { return locate(a->buffer, &a->device_memory_ptr); }

@@ -23,7 +23,7 @@ static const struct {
 Memory tk_pjrt_memories[] = {{&METHODS, "device", 0}, {&METHODS, "pinned_host", 1}, {&METHODS, "unpinned_host", 2}};
 static Memory *const MEMORIES[] = {tk_pjrt_memories, tk_pjrt_memories + 1, tk_pjrt_memories + 2};
 
-PJRT(3, Plugin_Initialize) { return NULL; }
+PJRT(3, Plugin_Initialize) { return tk_pjrt_watch_forks(), NULL; }
 
 /* With jaxlib's own version, programs are not rewritten for an older one. */
 PJRT(4, Plugin_Attributes, const pjrt_NamedValue *attributes; size_t num_attributes;) {

@@ -1,11 +1,9 @@
 /* PJRT's buffers in and out of a frame. It needs no GIL unless the program calls Python, runs long or fails. */
-#include "programs.h"
+#include "queue.h"
 
-#include "../model/frame.h"
 #include "../system.h"
 
-enum { HELD_ON_STACK = 64 };
-
+typedef enum { HERE, QUEUED, NOWHERE } Road;
 typedef struct { const void *callbacks; } Context;
 typedef struct { PJRT_HEADER; void *send_callbacks; void *recv_callbacks; size_t num_send_ops; size_t num_recv_ops; int launch_id; const int64_t *non_donatable_input_indices; size_t num_non_donatable_input_indices; Context *context; } pjrt_ExecuteOptions;
 
@@ -21,15 +19,42 @@ static bool is_donated(const Program *program, const pjrt_ExecuteOptions *option
   return true;
 }
 
-/* The caller has the lock. */
+static bool run_signal_handlers(void *unused) {
+  if (!tk_is_main_thread()) return false; /* Python runs them there only. */
+  PyGILState_STATE gil = PyGILState_Ensure();
+  bool raised = PyErr_CheckSignals() < 0;
+  PyGILState_Release(gil);
+  return raised;
+}
+
+/* The caller of these three has the lock.
+ *
+ * Waits for room in the queue, or else for the arguments. Another library's memory is never queued, since its owner
+ * may change it after the call, and giving it back may need the GIL. */
+static Road choose_road(const Program *program, Buffer *const *inputs) {
+  for (;;) {
+    bool may_queue = tk_queue_may_take(program), is_early = false;
+    for (int64_t i = 0; i < program->inputs; i++)
+      if (program->roles[i] != TOKEN && inputs[i]->storage)
+        may_queue &= inputs[i]->storage->is_ours, is_early |= !!inputs[i]->storage->writer;
+    bool queues = may_queue && (is_early || tk_queue_would_pay(program));
+    if (queues ? tk_queue_has_room() : !is_early) return queues ? QUEUED : HERE;
+    tk_pjrt_wait(true);
+    tk_pjrt_unlock();
+    bool is_interrupted = run_signal_handlers(NULL);
+    tk_pjrt_lock();
+    if (is_interrupted) return NOWHERE;
+  }
+}
+
 static Error *describe_arguments(tk_frame *frame, const Program *program, const pjrt_ExecuteOptions *options, Buffer *const *inputs) {
   static uint64_t turn;
   turn += 2;
   for (int64_t i = 0, slot = 0; i < program->inputs; i++) {
     Buffer *buffer = inputs[i];
     if (program->roles[i] == TOKEN) continue;
-    if (buffer->is_spoilt) return &tk_pjrt_interrupted;
     if (buffer->is_deleted) return tk_pjrt_error(INVALID_ARGUMENT, "Buffer has been deleted or donated.");
+    if (buffer->storage->failure) return buffer->storage->failure;
     bool donates = is_donated(program, options, i);
     if (buffer->used_in >= turn && (donates || buffer->used_in & 1))
       return tk_pjrt_error(INVALID_ARGUMENT, "Attempt to donate a buffer which is used by the same call to Execute().");
@@ -40,15 +65,17 @@ static Error *describe_arguments(tk_frame *frame, const Program *program, const 
   return NULL;
 }
 
-/* A donor is deleted unless it is lent, as on XLA, and is written only if nobody else has its memory. */
-static bool hold_arguments(tk_frame *frame, const Program *program, Buffer *const *inputs, Storage **held) {
+/* A donor is deleted unless it is lent, as on XLA, and is written only if nobody else will have its memory. */
+static bool hold_arguments(Job *job, Buffer *const *inputs, Road road) {
+  const Program *program = job->program;
   bool has_donors = false;
   for (int64_t i = 0, slot = 0; i < program->inputs; i++) {
     if (program->roles[i] == TOKEN) continue;
-    Storage *storage = held[slot] = inputs[i]->storage;
+    Storage *storage = job->held[slot] = inputs[i]->storage;
     if (inputs[i]->used_in & 1 && !inputs[i]->lent) {
       inputs[i]->is_deleted = true, inputs[i]->storage = NULL;
-      has_donors |= frame->slots[slot].is_donated = storage->is_ours && storage->holders == 1;
+      bool is_free = storage->is_ours && storage->holders == 1 + (road == QUEUED ? storage->queued : 0);
+      has_donors |= job->frame.slots[slot].is_donated = is_free;
     } else {
       storage->holders++;
     }
@@ -58,7 +85,9 @@ static bool hold_arguments(tk_frame *frame, const Program *program, Buffer *cons
 }
 
 /* A program with effects has one more result, which stands for them and goes nowhere. */
-static bool make_results(tk_frame *frame, const Program *program, Buffer **outputs, Storage **held) {
+static bool make_results(Job *job, Buffer **outputs) {
+  const Program *program = job->program;
+  tk_frame *frame = &job->frame;
   static char nowhere;
   tk_slot *slot = frame->slots + frame->entry->first_result, *end = slot + frame->entry->results;
   for (int64_t i = 0; i < program->outputs; i++) {
@@ -69,21 +98,14 @@ static bool make_results(tk_frame *frame, const Program *program, Buffer **outpu
     }
     outputs[i] = tk_pjrt_buffer(program->types[i], (size_t)slot->rank, slot->shape, &tk_pjrt_memories[(int)program->homes[i]]);
     if (!outputs[i]) return false;
-    Storage *storage = outputs[i]->storage = slot->twin ? held[slot->twin - 1] : tk_storage_take(slot->bytes);
+    Storage *storage = outputs[i]->storage = slot->twin ? job->held[slot->twin - 1] : tk_storage_take(slot->bytes);
     if (!storage) return false;
-    storage->holders += !!slot->twin;
+    storage->holders += 1 + !!slot->twin;
+    job->held[slot - frame->slots] = storage, job->fresh_bytes += slot->twin ? 0 : slot->bytes;
     slot++->data = storage->data;
   }
   if (slot < end && !slot->twin) slot->data = &nowhere;
   return true;
-}
-
-static bool run_signal_handlers(void *unused) {
-  if (!tk_is_main_thread()) return false; /* Python runs them there only. */
-  PyGILState_STATE gil = PyGILState_Ensure();
-  bool raised = PyErr_CheckSignals() < 0;
-  PyGILState_Release(gil);
-  return raised;
 }
 
 static int raise_again(void *exception) {
@@ -112,42 +134,46 @@ static Error *explain(int status) {
   return error;
 }
 
-static Error *run(tk_frame *frame, const Program *program, const pjrt_ExecuteOptions *options, Buffer *const *inputs,
-                  Buffer **outputs, Storage **held) {
+/* Sets `*queued` if the queue has taken over the job. */
+static Error *run(Job *job, const pjrt_ExecuteOptions *options, Buffer *const *inputs, Buffer **outputs, bool *queued) {
+  tk_frame *frame = &job->frame;
   tk_pjrt_lock();
-  Error *error = describe_arguments(frame, program, options, inputs);
-  bool has_donors = !error && hold_arguments(frame, program, inputs, held);
+  Road road = choose_road(job->program, inputs);
+  Error *error = describe_arguments(frame, job->program, options, inputs);
+  bool has_donors = !error && hold_arguments(job, inputs, road);
   tk_pjrt_unlock();
-  if (error) return error;
+  if (!error && (tk_frame_shapes(frame) || (has_donors && tk_frame_settle(frame)))) error = tk_pjrt_error(INTERNAL, tk_problem());
+  if (!error && !make_results(job, outputs)) error = &tk_pjrt_no_memory;
+  if (error) return road == NOWHERE ? (explain(TK_INTERRUPTED), error) : error;
+  if ((*queued = road == QUEUED)) return tk_queue_add(job), NULL;
   frame->interrupted = run_signal_handlers;
   frame->callbacks = options->context ? options->context->callbacks : NULL;
-  int status = tk_frame_shapes(frame);
-  if (!status && has_donors) status = tk_frame_settle(frame);
-  if (!status && !make_results(frame, program, outputs, held)) return &tk_pjrt_no_memory;
-  if (!status && !(status = tk_frame_run(frame))) return NULL;
-  for (int64_t i = 0; i < program->outputs && outputs[i]; i++) outputs[i]->is_spoilt = program->homes[i] != TOKEN;
-  return explain(status);
+  int status = road == NOWHERE ? TK_INTERRUPTED : tk_job_run(job);
+  for (int64_t i = frame->entry->first_result; status && i < frame->entry->count; i++)
+    if (job->held[i]) job->held[i]->failure = &tk_pjrt_interrupted;
+  return status ? explain(status) : NULL;
 }
 
 PJRT(55, LoadedExecutable_Execute, Program *executable; pjrt_ExecuteOptions *options; Buffer *const *const *argument_lists;
      size_t num_devices; Py_ssize_t num_args; Buffer **const *output_lists; Event **device_complete_events;) {
-  const Program *program = a->executable;
+  Program *program = a->executable;
   const tk_entry *entry = program->model->file->entries;
   if (a->num_devices != 1 || a->num_args != program->inputs || program->is_deleted)
     return tk_pjrt_error(INVALID_ARGUMENT, "the executable is deleted, or was given too few or too many arrays");
-  Storage *stack[HELD_ON_STACK], **held = entry->arguments <= HELD_ON_STACK ? stack : malloc((size_t)entry->arguments * 8);
-  if (!held) return &tk_pjrt_no_memory;
+  tk_queue_note_call(program);
+  Job *job = malloc(sizeof *job + (size_t)entry->count * sizeof(Storage *));
+  if (!job) return &tk_pjrt_no_memory;
+  job->next = NULL, job->program = program, job->events = NULL, job->fresh_bytes = 0;
   Buffer **outputs = a->output_lists[0];
-  for (int64_t i = 0; i < entry->arguments; i++) held[i] = NULL;
+  for (int64_t i = 0; i < entry->count; i++) job->held[i] = NULL;
   for (int64_t i = 0; i < program->outputs; i++) outputs[i] = NULL;
-  tk_frame frame;
-  Error *error = tk_frame_begin(&frame, program->model, NULL, entry)
+  bool queued = false;
+  Error *error = tk_frame_begin(&job->frame, program->model, NULL, entry)
                      ? &tk_pjrt_no_memory
-                     : run(&frame, program, a->options, a->argument_lists[0], outputs, held);
-  tk_frame_end(&frame);
-  for (int64_t i = 0; i < entry->arguments; i++) tk_storage_drop(held[i]);
+                     : run(job, a->options, a->argument_lists[0], outputs, &queued);
+  if (!queued) tk_job_end(job);
   for (int64_t i = 0; error && i < program->outputs; i++) tk_pjrt_drop(outputs[i]), outputs[i] = NULL;
-  if (held != stack) free(held);
-  if (a->device_complete_events && !error) a->device_complete_events[0] = &tk_pjrt_ready;
-  return error;
+  /* JAX waits for this event only for the sake of effects, and a call with any is over by now. */
+  if (a->device_complete_events && !error) a->device_complete_events[0] = tk_event_ready(NULL);
+  return tk_queue_note_return(program), error;
 }

@@ -1,6 +1,5 @@
 /* Our side of PJRT, the interface through which JAX drives a back end, as of its version 0.115.
- *
- * There is one device, and all work is done before the function that asks for it returns. */
+ * There is one device. One lock guards the queue, and all that buffers and events share between threads. */
 #ifndef TENSORKILN_PJRT_H
 #define TENSORKILN_PJRT_H
 
@@ -25,17 +24,18 @@ typedef struct {
   atomic_int holders;
   void *data;
   bool is_ours;
+  int queued;         /* How many of the holders are calls in the queue. */
+  struct Job *writer; /* The last of those that write it. */
+  Error *failure;     /* Of the call that should have filled it. */
   void (*release)(void *data, void *argument); /* Of what is not. */
   void *argument;
 } Storage;
 
-/* The lock guards its first four fields. */
 typedef struct {
   Storage *storage; /* NULL once it is deleted, unless it is lent. */
   int lent;
   bool is_deleted;
   uint64_t used_in; /* The latest call that took it, doubled; plus one if it was donated there. */
-  bool is_spoilt;   /* The call that should have filled it was interrupted. */
   int type;
   Memory *memory;
   int64_t bytes;
@@ -58,17 +58,23 @@ extern void *tk_pjrt_slots[ALL_SLOTS];
 
 extern void *const tk_pjrt_device;
 extern Memory tk_pjrt_memories[3];
-extern Event tk_pjrt_ready;
 extern Error tk_pjrt_no_memory, tk_pjrt_interrupted;
 
 Error *tk_pjrt_error(int code, const char *message);
 void tk_pjrt_keep(void *anything); /* A deleter that does nothing. */
 void tk_pjrt_lock(void);
 void tk_pjrt_unlock(void);
+void tk_pjrt_wait(bool is_brief); /* With the lock, until the queue changes; or if it is brief, for 50 ms at most. */
+void tk_pjrt_tell_waiters(void);
+void tk_pjrt_reset_lock(void);
+void tk_pjrt_watch_forks(void);
 
-Event *tk_event_failed(void);  /* With `tk_pjrt_interrupted`. */
-Event *tk_event_pending(void); /* NULL if there is no memory. It lasts until it is both set and destroyed. */
-void tk_event_set(void *unused, void *event);
+Event *tk_event_ready(Error *error); /* With none, or with one of the two above. */
+/* It heads a list, and lasts until it is both set and destroyed. NULL if there is no memory. */
+Event *tk_event_pending(Event *others);
+void tk_events_set(Event *list, Error *error);
+Event *tk_event_of(const Buffer *buffer); /* Of its being filled. */
+void tk_queue_note_need(void);            /* The caller wants a result now. */
 
 int tk_pjrt_type(const char *name); /* From NumPy's name; 0 if PJRT has no such type. */
 const char *tk_pjrt_type_name(int type);

@@ -32,13 +32,12 @@ static void free_spent(void) {
   for (; program; program = next) next = program->next, Py_XDECREF(program->owner), tk_arena_free(program->arena), free(program);
 }
 
-static Error *let_go(Program *program) {
-  if (!program || --program->holders) return NULL;
+void tk_program_drop(Program *program) {
+  if (!program || --program->holders) return;
   tk_pjrt_lock();
   program->next = spent, spent = program;
   tk_pjrt_unlock();
   if (Py_IsInitialized() && PyGILState_Check()) free_spent();
-  return NULL;
 }
 
 static bool list_arrays(Program *p) {
@@ -78,7 +77,7 @@ static Error *build(const char *source, size_t bytes, const char *options, size_
                                            &p->source_bytes, &p->options, &p->options_bytes, &p->roles, &p->inputs, &p->homes,
                                            &p->outputs, &kept);
   Error *error = good && (p->model = model->model, list_arrays(p)) ? NULL : tk_pjrt_python_error(INVALID_ARGUMENT);
-  if (error) let_go(p);
+  if (error) tk_program_drop(p);
   PyGILState_Release(gil);
   return error;
 }
@@ -144,8 +143,8 @@ PJRT(96, Executable_GetCompiledMemoryStats, Program *executable; int64_t generat
 }
 
 PJRT(45, Executable_SizeOfGeneratedCodeInBytes, Program *executable; size_t size_in_bytes;) { return a->size_in_bytes = a->executable->model->library.code_bytes, NULL; }
-PJRT(40, Executable_Destroy, Program *executable;) { return let_go(a->executable); }
-PJRT(50, LoadedExecutable_Destroy, Program *executable;) { return let_go(a->executable); }
+PJRT(40, Executable_Destroy, Program *executable;) { return tk_program_drop(a->executable), NULL; }
+PJRT(50, LoadedExecutable_Destroy, Program *executable;) { return tk_program_drop(a->executable), NULL; }
 PJRT(51, LoadedExecutable_GetExecutable, Program *loaded_executable; Program *executable;) {
   a->loaded_executable->holders++;
   return a->executable = a->loaded_executable, NULL;

@@ -11,6 +11,8 @@ enum { KEPT = 'k', DONATED = 'd', TOKEN = 't' };
 typedef struct Program {
   atomic_int holders;
   bool is_deleted;
+  _Atomic int64_t nanoseconds; /* Of its latest call. */
+  int64_t slack;               /* From that call's return, until the caller next needed us. */
   struct Program *next; /* Among those that wait for the GIL to be freed. */
   PyObject *owner;      /* A `JaxProgram`, which holds the model and all text. */
   const tk_model *model;
@@ -28,6 +30,8 @@ typedef struct Program {
   pjrt_NamedValue costs[2];
   tk_arena *arena;
 } Program;
+
+void tk_program_drop(Program *program);
 
 /* `compile` makes a `JaxProgram`, and `describe` words an exception. */
 void tk_pjrt_use_python(PyObject *compile, PyObject *describe);
