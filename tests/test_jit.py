@@ -6,6 +6,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -210,7 +211,7 @@ def test_it_stays_ours_when_it_is_transformed(compiles, transform):
         return jax.lax.scan(lambda c, _: (jnp.sin(c * x) + noise, None), x, length=9)[0].sum()
 
     ours, theirs = (
-        transform(lambda x, f=jit(function): f(x, jax.random.key(1), 2)) for jit in (tk.jit, jax.jit)
+        transform(partial(jit(function), key=jax.random.key(1), count=2)) for jit in (tk.jit, jax.jit)
     )
     np.testing.assert_allclose(ours(X / 9), theirs(X / 9), atol=1e-5)
     count = len(compiles)
@@ -304,9 +305,16 @@ def test_results_may_be_jax_arrays():
 def test_a_key_that_comes_out_serves_everywhere():
     step = tk.jit(lambda key: jax.random.fold_in(key, 1))
     expected = jax.random.fold_in(jax.random.fold_in(jax.random.key(3), 1), 1)
-    for use in (jax.jit(lambda x: x), jax.device_put, lambda x: x[None][0], lambda x: pickle.loads(pickle.dumps(x))):
+    for use in (
+        jax.jit(lambda x: x),
+        jax.device_put,
+        lambda x: x[None][0],
+        lambda x: pickle.loads(pickle.dumps(x)),
+    ):
         assert use(step(step(jax.random.key(3)))) == expected
-    assert "_base_array" in vars(pickle.loads(pickle.dumps(step(expected))))  # Even where we are not installed.
+    assert "_base_array" in vars(
+        pickle.loads(pickle.dumps(step(expected)))
+    )  # Even where we are not installed.
 
 
 def test_its_executable_is_saved_to_stand_alone(tmp_path):
@@ -331,7 +339,9 @@ def times(x, n=3):
 assert pickle.loads(pickle.dumps(times)) is times
 sys.stdout.buffer.write(cloudpickle.dumps(times))
 """
-    times = pickle.loads(subprocess.run([sys.executable, "-c", sender], stdout=subprocess.PIPE, check=True).stdout)
+    times = pickle.loads(
+        subprocess.run([sys.executable, "-c", sender], stdout=subprocess.PIPE, check=True).stdout
+    )
     assert_same([times(X), times(X, 2)], [3 * X, 2 * X])
 
 

@@ -22,7 +22,8 @@ for name in ("Scale", "AddPlaces"):
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
 
 def scale(x, how):
-    return jax.ffi.ffi_call("Scale", x)(x, factor=np.float32(2), how=how, offsets=np.int32([10, 20]), more={"one": True})
+    attributes = {"factor": np.float32(2), "offsets": np.int32([10, 20]), "more": {"one": True}}
+    return jax.ffi.ffi_call("Scale", x)(x, how=how, **attributes)
 
 assert jit(lambda x: scale(x + 1, "up"))(x).tolist() == [[13, 25, 17], [29, 21, 33]]
 with pytest.raises(Exception, match="Scale failed: it can only go up, not down"):
@@ -46,7 +47,10 @@ else:
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    path, source = tmp_path_factory.mktemp("ffi") / "handlers.so", Path(__file__).with_name("foreign_handlers.cc")
+    path, source = (
+        tmp_path_factory.mktemp("ffi") / "handlers.so",
+        Path(__file__).with_name("foreign_handlers.cc"),
+    )
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-I", jax.ffi.include_dir()]
     subprocess.run(["g++", *flags, source, "-o", path], check=True)
     return path
@@ -54,7 +58,9 @@ def library(tmp_path_factory):
 
 @pytest.mark.parametrize("platforms", ["cpu", "tensorkiln"])
 def test_handlers_get_attributes_layouts_aliases_threads_and_state(library, platforms):
-    subprocess.run([sys.executable, "-c", CALLS, library], env={**os.environ, "JAX_PLATFORMS": platforms}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", CALLS, library], env={**os.environ, "JAX_PLATFORMS": platforms}, check=True
+    )
 
 
 def assertions(ours, theirs, fields):
@@ -63,7 +69,8 @@ def assertions(ours, theirs, fields):
     flat = re.sub(r"\(\*(\w+)\)\(.*?\)", r"\1", flat)
     for name in re.findall(r"(\w+);", re.sub(r"\w+_HEADER;", "", flat)):
         same = f"offsetof({ours}, {name}) == offsetof({theirs}, {name})"
-        yield f'_Static_assert({same} && sizeof(({ours} *)0)->{name} == sizeof(({theirs} *)0)->{name}, "{ours}.{name}");'
+        same += f" && sizeof(({ours} *)0)->{name} == sizeof(({theirs} *)0)->{name}"
+        yield f'_Static_assert({same}, "{ours}.{name}");'
 
 
 def check(lines, folder):
@@ -76,13 +83,17 @@ def test_pjrt_is_declared_as_xla_declares_it():
     headers = ["pjrt_c_api.h", "pjrt_c_api_layouts_extension.h", "pjrt_c_api_ffi_extension.h"]
     lines = [*(f'#include "xla/pjrt/c/{x}"' for x in headers), '#include "pjrt.h"', "#include <sys/types.h>"]
     lines.append("typedef void Program, Context; typedef ssize_t Py_ssize_t;")
-    for fields, name in re.findall(r"typedef struct \{(\s*PJRT_HEADER;(?:(?!typedef).)*?)\} pjrt_(\w+);", text, re.DOTALL):
+    for fields, name in re.findall(
+        r"typedef struct \{(\s*PJRT_HEADER;(?:(?!typedef).)*?)\} pjrt_(\w+);", text, re.DOTALL
+    ):
         lines += [f"typedef struct {{{fields}}} our_{name};"]
         lines += assertions(f"our_{name}", f"PJRT_{name}", fields)
     functions = re.findall(r"^PJRT\(([\w +]+), (\w+)(?:,(.*?;))?\) \{", text, re.DOTALL | re.MULTILINE)
     assert len(functions) == len(re.findall(r"^PJRT\(", text, re.MULTILINE)) > 80
     for slot, name, fields in functions:
-        lines.append(f"typedef struct {{ PJRT_HEADER; {re.sub(r'pjrt_[A-Za-z_]+', 'void', fields)} }} our_{name};")
+        lines.append(
+            f"typedef struct {{ PJRT_HEADER; {re.sub(r'pjrt_[A-Za-z_]+', 'void', fields)} }} our_{name};"
+        )
         lines += assertions(f"our_{name}", f"PJRT_{name}_Args", fields)
         table, first, field = "PJRT_Api", "40", f"PJRT_{name}"
         if slot.startswith("LAYOUTS"):
@@ -104,5 +115,6 @@ def test_the_foreign_interface_is_declared_as_xla_declares_it():
     order = re.search(r"\{(Error_Create,.*?)\}", text, re.DOTALL)[1].replace(",", " ").split()
     for name, fields in functions:
         lines += assertions(f"ffi_{name}_Args", f"XLA_FFI_{name}_Args", fields)
-        lines.append(f'_Static_assert(offsetof(XLA_FFI_Api, XLA_FFI_{name}) == 48 + 8 * {order.index(name)}, "{name}");')
+        place = 48 + 8 * order.index(name)
+        lines.append(f'_Static_assert(offsetof(XLA_FFI_Api, XLA_FFI_{name}) == {place}, "{name}");')
     check(["#define _GNU_SOURCE", *lines], jax.ffi.include_dir())

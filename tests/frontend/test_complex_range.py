@@ -146,6 +146,12 @@ def test_inverse_functions_on_their_cuts_and_at_infinity():
         np.testing.assert_allclose(got.view(np.float32), want.view(np.float32), 1e-6, 1e-37, err_msg=name)
 
 
+def test_tanh_at_infinity_is_as_in_c():
+    z = grid([30, math.inf], [1, math.inf, math.nan], np.complex64)
+    np.testing.assert_allclose(computed(["stablehlo.tanh"], z)[0].real, [1, math.nan, math.nan, 1, 1, 1])
+    assert computed(["stablehlo.tanh"], z)[0][3:].imag.tolist() == [0, 0, 0]
+
+
 def test_an_overflow_on_the_way_gives_no_nan():
     z = np.complex64([-100 + 1j, -200 - 2j, 200 + 2j, 3e38 + 3e38j, -3e38 + 3e38j])
     sigmoids, squares, quotients = run(

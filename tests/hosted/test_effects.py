@@ -91,7 +91,9 @@ def test_what_an_io_callback_gives_is_fresh_at_each_trip(jit):
     supply = iter(range(100))
 
     def draw(*_):
-        return 0, io_callback(lambda: np.int32(next(supply)), jax.ShapeDtypeStruct((), np.int32), ordered=True)
+        return 0, io_callback(
+            lambda: np.int32(next(supply)), jax.ShapeDtypeStruct((), np.int32), ordered=True
+        )
 
     function = jit(lambda: lax.scan(draw, 0, length=3)[1])
     assert [function().tolist(), function().tolist()] == [[0, 1, 2], [3, 4, 5]]
@@ -104,8 +106,12 @@ def test_an_exception_reaches_the_caller_and_ends_the_call(jit):
         if i == 2:
             raise ZeroDivisionError("at the third trip")
 
-    function = jit(lambda n: lax.fori_loop(0, n, lambda i, _: jax.debug.callback(check, i) or log.note("ok", i), None))
-    with pytest.raises(jax.errors.JaxRuntimeError if jit is jax.jit else ZeroDivisionError, match="third trip"):
+    function = jit(
+        lambda n: lax.fori_loop(0, n, lambda i, _: jax.debug.callback(check, i) or log.note("ok", i), None)
+    )
+    with pytest.raises(
+        jax.errors.JaxRuntimeError if jit is jax.jit else ZeroDivisionError, match="third trip"
+    ):
         function(5)
     function(1)
     assert log == [("ok", 0), ("ok", 1), ("ok", 0)]

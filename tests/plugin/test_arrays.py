@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental import serialize_executable
+
+import tensorkiln.runtime.cpu
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -140,6 +143,22 @@ def test_threads_compile_and_call_at_once():
 
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(count, range(6))) == [[50 * number] for number in range(6)]
+
+
+@pytest.mark.parametrize("donated", [(), 0])
+def test_calls_that_python_runs_ahead_of_keep_their_order(donated):
+    step = jax.jit(
+        lambda x: jax.lax.fori_loop(0, 20_000, lambda _, x: (x + 1) % 1009, x), donate_argnums=donated
+    )
+    x, seen, early = jnp.zeros(64, np.int32), [], 0
+    for trip in range(60):
+        x = step(x)
+        seen.append(x[:2] + 0)
+        time.sleep(0.0005)  # Other work, which is what makes queueing pay.
+        early += trip % 10 == 9 and not step(x + 0).is_ready()
+    assert [y.tolist() for y in seen] == [[20_000 * n % 1009] * 2 for n in range(1, 61)]
+    assert np.from_dlpack(step(x))[0] == 20_000 * 61 % 1009
+    assert early or tensorkiln.runtime.cpu.thread_count(None) == 1
 
 
 def test_a_compiled_function_tells_of_itself_and_can_be_sent():

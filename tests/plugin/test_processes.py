@@ -60,7 +60,8 @@ def test_a_second_run_compiles_nothing(tmp_path):
     code = f"""
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path / "jax")!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-step = jax.jit(lambda x: jax.debug.print("{{}}", x.sum(), ordered=True) or jnp.linalg.inv(x), donate_argnums=0)
+show = lambda x: jax.debug.print("{{}}", x.sum(), ordered=True)
+step = jax.jit(lambda x: show(x) or jnp.linalg.inv(x), donate_argnums=0)
 print(step(x := 2 * jnp.eye(2)).tolist(), x.is_deleted(), "llvmlite" in loaded())
 """
     first, second = (run(code, TENSORKILN_CACHE_DIR=str(tmp_path)) for _ in range(2))

@@ -66,7 +66,9 @@ class StaleSizesError(Exception):
 
 
 class Translator:
-    def __init__(self, program: Program, rules: Mapping[str, Rule], sizes: Sizes, is_hosted: bool = False) -> None:
+    def __init__(
+        self, program: Program, rules: Mapping[str, Rule], sizes: Sizes, is_hosted: bool = False
+    ) -> None:
         self.is_hosted = is_hosted  # As in `Source`.
         self.loops = 0  # How many lie around the current op.
         self.program = program

@@ -96,7 +96,8 @@ class Invoke:
 
 @dataclass(frozen=True)
 class HostCall:
-    """A function of the process, on whole buffers. One with an effect has a token as a last operand and result.
+    """A function of the process, on whole buffers. One with an effect has a token as a last operand and
+    result.
 
     For each pair in `aliases`, the function finds that operand in the memory of that result.
     """

@@ -74,10 +74,14 @@ class NoCaching:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> tuple[File, Hosting | None] | None:
+    def find_program(
+        self, sources: Sequence[Source], tools: dict[str, str]
+    ) -> tuple[File, Hosting | None] | None:
         return None
 
-    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None) -> None:
+    def keep_program(
+        self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None
+    ) -> None:
         pass
 
     def find_kernels(self, jobs: Sequence[Job]) -> dict[Job, KernelCode]:
@@ -120,7 +124,9 @@ class Caching(NoCaching):
     def __exit__(self, *_: object) -> None:
         self._cache.close()
 
-    def find_program(self, sources: Sequence[Source], tools: dict[str, str]) -> tuple[File, Hosting | None] | None:
+    def find_program(
+        self, sources: Sequence[Source], tools: dict[str, str]
+    ) -> tuple[File, Hosting | None] | None:
         if not self._is_worth_keeping([part for source in sources for part in source.parts]):
             return None
         self._program = keys.program_key(sources, [*map(self._context, self._targets), tools])
@@ -135,7 +141,9 @@ class Caching(NoCaching):
                 return file, hosting and read_hosting(hosting)
         return None
 
-    def keep_program(self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None) -> None:
+    def keep_program(
+        self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None
+    ) -> None:
         uses = [key.name for key in self._keys.values()]
         if self._program and artifact.constants.size <= self._cache.limits.size // 8:
             metadata = {"kernels": self._kernels, "uses": uses, "files": dict(files), "hosting": hosting}

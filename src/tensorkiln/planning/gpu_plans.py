@@ -75,7 +75,7 @@ def _is_static(step: Step[Place], outermost: While[Place]) -> bool:
     if isinstance(step, While):
         is_brief = step.trips <= _MOST_TRIPS if isinstance(step.trips, int) else step is outermost
         return is_brief and all(_is_static(copy, outermost) for copy in step.exchanges)
-    return isinstance(step, Switch) or isinstance(step.nbytes, int)
+    return isinstance(step, Switch) or (isinstance(step, Copy) and isinstance(step.nbytes, int))
 
 
 def _work(kernel: Kernel) -> int:

@@ -11,7 +11,19 @@ from tensorkiln.base.signature import most_open_sizes
 from tensorkiln.ir import fused
 from tensorkiln.ir.graph import Graph, Prepared
 from tensorkiln.ir.index import Index, bounds, estimate
-from tensorkiln.ir.plan import Copy, HostCall, Launch, Place, Plan, Space, Step, Switch, While, map_steps, walk_steps
+from tensorkiln.ir.plan import (
+    Copy,
+    HostCall,
+    Launch,
+    Place,
+    Plan,
+    Space,
+    Step,
+    Switch,
+    While,
+    map_steps,
+    walk_steps,
+)
 from tensorkiln.planning.arena import Request, aligned, lay_out
 from tensorkiln.planning.coalescing import Storage, coalesce
 from tensorkiln.planning.donation import overwritable_arguments

@@ -15,8 +15,27 @@ from tensorkiln.runtime import _native
 # XLA's numbers, from 1 on.
 _TYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32"),
-    *("float64", "tuple", "opaque", "complex64", "bfloat16", TOKEN, "complex128", "float8_e5m2", "float8_e4m3fn"),
-    *("int4", "uint4", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "float8_e4m3fnuz", "int2", "uint2", "float8_e4m3"),
+    *(
+        "float64",
+        "tuple",
+        "opaque",
+        "complex64",
+        "bfloat16",
+        TOKEN,
+        "complex128",
+        "float8_e5m2",
+        "float8_e4m3fn",
+    ),
+    *(
+        "int4",
+        "uint4",
+        "float8_e4m3b11fnuz",
+        "float8_e5m2fnuz",
+        "float8_e4m3fnuz",
+        "int2",
+        "uint2",
+        "float8_e4m3",
+    ),
     *("float8_e3m4", "int1", "uint1", "float4_e2m1fn", "float8_e8m0fnu"),
 )
 _KINDS = ("array", "dictionary", "scalar", "string")
@@ -50,7 +69,15 @@ def _describe(site: Site, handlers: Handlers) -> tuple[object, ...]:
     if is_python or site.target == _BUFFER_CALLBACK:
         index = int.from_bytes(bytes.fromhex(attributes["index"][2]), "little")
     listed = _attributes(attributes)
-    return site.target, arrays, len(site.operands), listed, index, stages.get("instantiate"), stages.get("execute")
+    return (
+        site.target,
+        arrays,
+        len(site.operands),
+        listed,
+        index,
+        stages.get("instantiate"),
+        stages.get("execute"),
+    )
 
 
 def _attributes(named: dict[str, Any]) -> tuple[object, ...]:

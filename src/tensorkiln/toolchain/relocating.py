@@ -151,7 +151,9 @@ def _as_library(image: bytearray, machine: int, functions: list[_Function]) -> b
         chosen = (x for x in functions if x.is_exported == is_exported)
         return b"".join(_SYMBOL.pack(named(x.name), info, 0, 1, x.address, x.size) for x in chosen)
 
-    def add(name: str, type: int, flags: int, data: bytes, link: int = 0, info: int = 0, entry: int = 0) -> int:
+    def add(
+        name: str, type: int, flags: int, data: bytes, link: int = 0, info: int = 0, entry: int = 0
+    ) -> int:
         at = _append(image, data)
         address = at + page * bool(flags & _WRITTEN) if flags else 0
         sections.append(_Section(names[name], type, flags, address, at, len(data), link, info, 8, entry))
@@ -166,7 +168,9 @@ def _as_library(image: bytearray, machine: int, functions: list[_Function]) -> b
     at_symbols = add(".dynsym", _DYNAMIC_SYMBOLS, _LOADED, bytes(_SYMBOL.size) + exported, 2, 1, _SYMBOL.size)
     one_bucket = struct.pack(f"<{count + 4}I", 1, count + 1, count, 0, *range(count))
     at_hash = add(".hash", _HASH, _LOADED, one_bucket, 3, 0, 4)
-    tags = struct.pack("<12Q", 4, at_hash, 5, at_strings, 6, at_symbols, 10, len(strings), 11, _SYMBOL.size, 0, 0)
+    tags = struct.pack(
+        "<12Q", 4, at_hash, 5, at_strings, 6, at_symbols, 10, len(strings), 11, _SYMBOL.size, 0, 0
+    )
     at_tags = add(".dynamic", _DYNAMIC, _LOADED | _WRITTEN, tags, 2, 0, 16)
     add(".symtab", _SYMBOLS, 0, hidden + exported, 2, len(hidden) // _SYMBOL.size, _SYMBOL.size)
     at_sections = _append(image, b"".join(_SECTION.pack(*x) for x in sections))

@@ -50,11 +50,21 @@ class JaxProgram(NamedTuple):
             for specs in (signature.arguments, signature.results)
         )
         roles = [role for role in self.roles if role != _ROLES[hosting.TOKEN]]
-        donated = sum(size for size, role in zip(arguments, roles, strict=True) if role == _ROLES[hosting.DONATED])
+        donated = sum(
+            size for size, role in zip(arguments, roles, strict=True) if role == _ROLES[hosting.DONATED]
+        )
         (entry,) = variant.entries
         operations = sum(evaluate(x.operations or 0, ()) for x in entry.work)
         moved = sum(evaluate(x.nbytes or 0, ()) for x in entry.work)
-        return operations, moved, len(variant.code), sum(arguments), sum(results), donated, entry.arena_bytes or 0
+        return (
+            operations,
+            moved,
+            len(variant.code),
+            sum(arguments),
+            sum(results),
+            donated,
+            entry.arena_bytes or 0,
+        )
 
 
 def _compile(data: bytes, options: bytes) -> JaxProgram:
@@ -82,7 +92,9 @@ def _load() -> None:
 
 def _start() -> Any:
     _load()
-    if jax.config.values["jax_num_cpu_devices"] > 1 or "host_platform_device_count" in os.getenv("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] > 1 or "host_platform_device_count" in os.getenv(
+        "XLA_FLAGS", ""
+    ):
         logging.getLogger(NAME).warning("tensorkiln has one device, however many are asked for")
     client = jaxlib_internals.start_client(NAME)
     jax_internals.answer_for_cpu(client)
@@ -92,13 +104,16 @@ def _start() -> Any:
 def register() -> None:
     backend.register_backend_factory(NAME, _start, priority=-1, fail_quietly=False)
     # A script may choose "cpu" for itself, and that means us unless the user has listed both.
-    if "cpu" not in os.environ.get("JAX_PLATFORMS", "").split(",") and jax.config.values["jax_platforms"] == "cpu":
+    if (
+        "cpu" not in os.environ.get("JAX_PLATFORMS", "").split(",")
+        and jax.config.values["jax_platforms"] == "cpu"
+    ):
         backend.register_backend_factory("cpu", _start, fail_quietly=False)
 
 
 def switch() -> None:
     if jax_internals.has_started(NAME):
         return
-    backend.clear_backends()
-    jax.config.update("jax_platforms", NAME)
+    backend.clear_backends()  # type: ignore[no-untyped-call]
+    jax.config.update("jax_platforms", NAME)  # type: ignore[no-untyped-call]
     register()

@@ -29,7 +29,15 @@ Function = Callable[..., Any]
 _MOST_REMEMBERED_SHAPES = 4096  # Past these, a call with varying axes takes longer to find its code.
 
 # They say how XLA is to place or compile a program, so they bear only on `lower`.
-_XLAS_OPTIONS = ("in_shardings", "out_shardings", "keep_unused", "device", "backend", "inline", "compiler_options")
+_XLAS_OPTIONS = (
+    "in_shardings",
+    "out_shardings",
+    "keep_unused",
+    "device",
+    "backend",
+    "inline",
+    "compiler_options",
+)
 
 _CHECKS = operator.attrgetter("jax_debug_nans", "jax_debug_infs")
 # JAX's settings that change what a function traces to, or how it is run.
@@ -53,9 +61,9 @@ def jit(function: None = None, /, **options: Any) -> Callable[[Function], Jitted
 def jit(function: Function | None = None, /, **options: Any) -> Jitted | Callable[[Function], Jitted]:
     """Compile a JAX function when it is called: `@jit`, `@jit(static_argnums=1)` or `jit(f, ...)`.
 
-    The options are those of `jax.jit`, and `cache`, `link`, `object_path`, `ftz` and `dump_dir` as in `compile`.
-    `symbolic_shapes={"x": "batch, _"}` says which axes vary, so that one compile serves all their sizes.
-    Results are NumPy arrays, unless `results="jax"`.
+    The options are those of `jax.jit`, and `cache`, `link`, `object_path`, `ftz` and `dump_dir` as in
+    `compile`. `symbolic_shapes={"x": "batch, _"}` says which axes vary, so that one compile serves all their
+    sizes. Results are NumPy arrays, unless `results="jax"`.
     """
     return functools.partial(Jitted, **options) if function is None else Jitted(function, **options)
 
@@ -111,11 +119,22 @@ class Jitted:
             from tensorkiln.tracing.varying_axes import VaryingAxes
 
             self._varying = VaryingAxes(function, symbolic_shapes, constraints)
-        static = {"static_argnums": sorted(self._static.numbers), "static_argnames": sorted(self._static.names)}
-        donated = {"donate_argnums": sorted(self._donated.numbers), "donate_argnames": sorted(self._donated.names)}
+        static = {
+            "static_argnums": sorted(self._static.numbers),
+            "static_argnames": sorted(self._static.names),
+        }
+        donated = {
+            "donate_argnums": sorted(self._donated.numbers),
+            "donate_argnames": sorted(self._donated.names),
+        }
         self._static_options, self._jax_options = static, static | donated | for_xla
-        self._own_options = {"symbolic_shapes": symbolic_shapes, "constraints": constraints, "results": results}
-        self._jax, self._kind_of = jax, kind_of
+        self._own_options = {
+            "symbolic_shapes": symbolic_shapes,
+            "constraints": constraints,
+            "results": results,
+        }
+        self._jax: Any = jax
+        self._kind_of = kind_of
         self._compiled: dict[Hashable, Specialised] = {}
         self._locks: dict[Hashable, RLock] = {}
         jax_internals.clear_with_jax(self)
@@ -131,7 +150,7 @@ class Jitted:
         except TypeError as error:
             raise ArgumentError(f"the static arguments of {self._name} must be hashable: {error}") from None
         if compiled is None:
-            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            if jax.config.jax_disable_jit:
                 return self._function(*args, **kwargs)
             compiled = None if None in kinds else self._find(key, leaves)
         if compiled is None or (compiled.has_effects and jax_internals.is_tracing()):
@@ -237,7 +256,9 @@ class Jitted:
                 self._locks.pop(ticket, None)
             return compiled
 
-    def _compile(self, leaves: list[Any], tree: Any, static: Static, shapes: Sequence[Any]) -> Specialised | None:
+    def _compile(
+        self, leaves: list[Any], tree: Any, static: Static, shapes: Sequence[Any]
+    ) -> Specialised | None:
         from tensorkiln.tracing.checking import with_checks
         from tensorkiln.tracing.specialising import specialise
 
@@ -250,7 +271,11 @@ class Jitted:
         is_checked = any(_CHECKS(self._jax.config))
         donated = () if is_checked else self._donated_leaves(tree, static)  # A check may need them again.
         found = specialise(of_leaves, self._name, leaves, shapes, donated, as_jax, self._options)
-        return found._replace(run=with_checks(found.run, of_leaves, self._name)) if found and is_checked else found
+        return (
+            found._replace(run=with_checks(found.run, of_leaves, self._name))
+            if found and is_checked
+            else found
+        )
 
     def _donated_leaves(self, tree: Any, static: Static) -> tuple[int, ...]:
         args, kwargs = rejoin(tree.unflatten(range(tree.num_leaves)), static)

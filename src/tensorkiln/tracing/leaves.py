@@ -14,6 +14,7 @@ from tensorkiln.frontend.reading import jax_internals
 
 Convert = Callable[[Any], Any]
 
+_SPEC: Any = jax.ShapeDtypeStruct
 _NOTHING = np.zeros(0, bool)  # Stands for an integer's gradient, which holds no data.
 
 
@@ -40,7 +41,7 @@ def kind_of(leaf: Any) -> object:
 
 
 def _is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
 def read_input(leaf: Any, function: str) -> Input:
@@ -57,7 +58,7 @@ def read_input(leaf: Any, function: str) -> Input:
             "array; convert it, or name its argument in static_argnums or static_argnames"
         ) from error
     if aval.dtype == jax.dtypes.float0:
-        return Input(jax.ShapeDtypeStruct((0,), bool), lambda _: _NOTHING, lambda _: np.zeros(aval.shape, aval.dtype))
+        return Input(_SPEC((0,), bool), lambda _: _NOTHING, lambda _: np.zeros(aval.shape, aval.dtype))
     is_key = _is_key(aval)
     plain = jax.eval_shape(jax.random.key_data, leaf) if is_key else aval
     dtype, words = plain.dtype, jax_internals.key_words
@@ -73,9 +74,11 @@ def read_input(leaf: Any, function: str) -> Input:
 
     is_ready = isinstance(leaf, np.ndarray | np.generic) and not hasattr(leaf, "aval") and leaf.dtype == dtype
     return Input(
-        jax.ShapeDtypeStruct(plain.shape, dtype, weak_type=plain.weak_type),
+        _SPEC(plain.shape, dtype, weak_type=plain.weak_type),
         None if is_ready else on_host,
-        functools.partial(jax.random.wrap_key_data, impl=jax_internals.key_impl(aval.dtype)) if is_key else None,
+        functools.partial(jax.random.wrap_key_data, impl=jax_internals.key_impl(aval.dtype))
+        if is_key
+        else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Makes tensorkiln JAX's back end, if asked. Every JAX process imports this file, so it imports nothing more."""
+"""Makes tensorkiln JAX's back end, if asked. Every JAX process imports this file, so it is light."""
 
 import os
 

@@ -29,7 +29,8 @@ def specialise(
     as_jax: bool,
     options: Mapping[str, Any],
 ) -> Specialised | None:
-    """`function` takes leaves, and `shapes` has any that vary. None if it closes over a transformation's tracers.
+    """`function` takes leaves, and `shapes` has any that vary. None if it closes over a transformation's
+    tracers.
 
     A ref is an argument, and a further result after the function's own. Those that it closes over come last.
     """
@@ -50,7 +51,10 @@ def specialise(
 
     flat.__name__ = flat.__qualname__ = name.rpartition(".")[2]
     staged: Callable[..., Any] = flat
-    traced, held = jax.jit(flat, keep_unused=True).trace(*(x.spec for x in inputs)) if not shapes else None, []
+    traced, held = (
+        jax.jit(flat, keep_unused=True).trace(*(x.spec for x in inputs)) if not shapes else None,
+        [],
+    )
     if traced is not None and _closes_over_changing(traced, len(inputs)):
         closed = jax.make_jaxpr(flat)(*(x.spec for x in inputs))
         if any(isinstance(x, jax.core.Tracer) for x in closed.consts):
@@ -62,7 +66,10 @@ def specialise(
             pairs = zip(inputs[len(leaves) :], arrays[len(leaves) :], strict=True)
             refs = {id(ref): x.wrap(array) for ref, (x, array) in zip(held, pairs, strict=True) if x.wrap}
             constants = [refs.get(id(x), x) for x in closed.consts]
-            return [*jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays[: len(leaves)]), *plain((), [*refs.values()])]
+            return [
+                *jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays[: len(leaves)]),
+                *plain((), [*refs.values()]),
+            ]
 
         traced = jax.jit(staged, keep_unused=True).trace(*(x.spec for x in inputs))
     if traced is None:
@@ -110,9 +117,13 @@ def _closes_over_changing(traced: Any, arguments: int) -> bool:
     return len(traced.jaxpr.in_avals) > arguments or any(isinstance(x, jax.Ref) for x in traced.jaxpr.consts)
 
 
-def _export(jitted: Any, fixed: Sequence[Any], shapes: Sequence[Any], name: str, options: Mapping[str, Any]) -> Any:
+def _export(
+    jitted: Any, fixed: Sequence[Any], shapes: Sequence[Any], name: str, options: Mapping[str, Any]
+) -> Any:
     specs = [
-        x if shape is None else x.update(shape=(*shape, *x.shape[len(shape) :]))  # A key's data has more axes.
+        x
+        if shape is None
+        else x.update(shape=(*shape, *x.shape[len(shape) :]))  # A key's data has more axes.
         for x, shape in zip(fixed, shapes, strict=True)
     ]
     if _closes_over_changing(jitted.trace(*specs), len(specs)):

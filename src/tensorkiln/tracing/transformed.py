@@ -1,7 +1,7 @@
 """Keeps a `tk.jit` function ours under `grad`, `vmap` and the like.
 
-There it is a `jax.jit` with a marked name. JAX transforms it into further jitted programs of the same name, and
-when it comes to run one of those, we compile it instead.
+There it is a `jax.jit` with a marked name. JAX transforms it into further jitted programs of the same name,
+and when it comes to run one of those, we compile it instead.
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ _numbers: dict[str, str] = {}
 _compiled: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
-def marked(function: Callable[..., Any], options: Mapping[str, Any], compiler: Compiler, **jax_options: Any) -> Any:
+def marked(
+    function: Callable[..., Any], options: Mapping[str, Any], compiler: Compiler, **jax_options: Any
+) -> Any:
     _take_over()
     number = _numbers.setdefault(repr(options), str(len(_numbers)))
     _compilers.setdefault(number, compiler)

@@ -55,16 +55,16 @@ def key_words(key: Any) -> Any:
 def array_maker(dtype: Any, weak_type: bool) -> Callable[[Any], Any]:
     """Gives what `jax.device_put` would for a NumPy array of that type, in a tenth of its time."""
     import jax
-    from jax._src.interpreters import pxla
+    from jaxlib.xla_client import batched_device_put
 
     device = jax.local_devices(backend="cpu")[0]
-    sharding, put = jax.sharding.SingleDeviceSharding(device), pxla.xc.batched_device_put
+    sharding = jax.sharding.SingleDeviceSharding(device)
     avals: dict[tuple[int, ...], Any] = {}
 
     def make(array: Any) -> Any:
         if (aval := avals.get(array.shape)) is None:
             aval = avals[array.shape] = jax.core.ShapedArray(array.shape, dtype, weak_type)
-        return put(aval, sharding, [array], [device], False)
+        return batched_device_put(aval, sharding, [array], [device], False)
 
     return make
 

@@ -22,8 +22,8 @@ from tensorkiln.ir.graph_builder import Body
 RULES = Rules()
 
 _CALLBACK = (
-    "it calls back into Python, which a file cannot do; run it with tk.jit or JAX_PLATFORMS=tensorkiln, or remove "
-    "jax.debug.print, jax.debug.callback, pure_callback and io_callback (for Equinox and Diffrax, set "
+    "it calls back into Python, which a file cannot do; run it with tk.jit or JAX_PLATFORMS=tensorkiln, or "
+    "remove jax.debug.print, jax.debug.callback, pure_callback and io_callback (for Equinox and Diffrax, set "
     "EQX_ON_ERROR=nan before exporting)"
 )
 _PALLAS = "it is a Pallas kernel for another compiler; pass interpret=True to pallas_call"
@@ -136,7 +136,9 @@ def composite(translator: Translator, op: Instruction, *operands: Item) -> Item 
 def custom_call(translator: Translator, op: Instruction, *operands: Item) -> Item | list[Any]:
     target = op.value("call_target_name")
     rule = translator.rules.get(f"@{target}") if op.attribute(KIND) is None else call_extern
-    if (rule is None or is_better_left_to_lapack(translator, op, operands)) and host_calls.is_served(translator, op):
+    if (rule is None or is_better_left_to_lapack(translator, op, operands)) and host_calls.is_served(
+        translator, op
+    ):
         rule = host_calls.call_host
     if rule is None:
         raise UnsupportedError(next(reason for part, reason in _FOREIGN_CALLS if part in target))

@@ -1,7 +1,7 @@
 """Keeps a program's effects in the order of its text.
 
-Each call with an effect takes a token and gives the next one, which rides through loops and branches and is the
-program's last result. So no pass merges, hoists, reorders or drops such a call, and none has to know why.
+Each call with an effect takes a token and gives the next one, which rides through loops and branches and is
+the program's last result. So no pass merges, hoists, reorders or drops such a call, and none has to know why.
 That order includes whatever StableHLO's own tokens ask for, so they carry nothing.
 """
 
@@ -66,7 +66,9 @@ def while_loop(
     return results[:count]
 
 
-def case(translator: Translator, op: Instruction, selector: Value, branches: Sequence[Body]) -> Sequence[Value]:
+def case(
+    translator: Translator, op: Instruction, selector: Value, branches: Sequence[Body]
+) -> Sequence[Value]:
     if not _lie_within(translator, *op.blocks):
         return translator.builder.case(selector, branches)
     before = latest(translator)

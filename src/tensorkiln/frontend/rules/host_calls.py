@@ -1,4 +1,4 @@
-"""Custom calls that the JAX process serves: Python callbacks, and handlers of XLA's foreign function interface."""
+"""Custom calls that the JAX process serves: Python callbacks, and XLA's foreign handlers."""
 
 from __future__ import annotations
 
@@ -56,7 +56,9 @@ def call_host(translator: Translator, op: Instruction, *operands: Item) -> list[
         effects.go_on_from(translator, made[-1])
     supply = map(translator.tensor, made)
     return [
-        (deinterleave(next(supply)) if x.dtype.is_complex else next(supply)).transpose(np.argsort(order).tolist())
+        (deinterleave(next(supply)) if x.dtype.is_complex else next(supply)).transpose(
+            np.argsort(order).tolist()
+        )
         if x
         else ()
         for x, order in zip(wanted, orders, strict=True)
@@ -111,7 +113,7 @@ def _attribute(attribute: Any) -> object:
         return _numbers("array", str(attribute.type.element_type), np.array(attribute))
     if found := re.match(r"array<(\w+)", str(attribute)):
         return _numbers("array", found[1], list(attribute))
-    raise UnsupportedError(f"a foreign call cannot take the attribute {str(attribute):.200}")
+    raise UnsupportedError(f"a foreign call cannot take the attribute {attribute!s:.200}")
 
 
 def _numbers(kind: str, type: str, numbers: object) -> object:

@@ -73,7 +73,7 @@ def _compile_for_gpus(
         listed(None, selection, flags.print_ptx, flags.print_llvmir) as folder,
     ):
         artifact = build_lowered(module.outline, lowered, user, selection, caching, dump_dir=folder)
-        caching.keep_program(artifact, user.files.digests)
+        caching.keep_program(artifact, user.files.digests, None)
     return artifact, plan
 
 

@@ -7,7 +7,10 @@
 #include "../memory.h"
 #include "pjrt.h"
 
-typedef struct { PJRT_HEADER; struct { PJRT_HEADER; const int64_t *order; size_t rank; void *tiles[2]; size_t tile_count; } tiled; int type; } pjrt_Buffer_MemoryLayout;
+typedef struct {
+  PJRT_HEADER; struct { PJRT_HEADER; const int64_t *order; size_t rank; void *tiles[2]; size_t tile_count; } tiled;
+  int type;
+} pjrt_Buffer_MemoryLayout;
 
 enum { ZERO_COPY = 2 }; /* From this on, the semantics of a host's array allow a loan. */
 
@@ -111,8 +114,10 @@ PJRT(22, Client_BufferFromHostBuffer, void *client; void *data; int type; const 
   size_t outer = a->num_byte_strides;
   int64_t run = outer ? TYPES[a->type].bytes : buffer->bytes;
   while (outer && (a->dims[outer - 1] == 1 || a->byte_strides[outer - 1] == run)) run *= a->dims[--outer];
-  /* Our code needs less alignment. But the array's later changes show through a loan, and on XLA they do so only here. */
-  bool is_loan = a->host_buffer_semantics >= ZERO_COPY && !outer && buffer->bytes && (uintptr_t)a->data % TK_ALIGNMENT == 0;
+  /* Our code needs less alignment. But the array's later changes show through a loan, and on XLA they do so only here.
+   * */
+  bool is_loan = a->host_buffer_semantics >= ZERO_COPY && !outer && buffer->bytes &&
+      (uintptr_t)a->data % TK_ALIGNMENT == 0;
   Event *done = a->done_with_host_buffer = is_loan ? tk_event_pending(NULL) : tk_event_ready(NULL);
   if (!is_loan) buffer->storage = tk_storage_take(buffer->bytes);
   if (is_loan && done) buffer->storage = new_storage((Storage){.data = a->data, .release = end_loan, .argument = done});
@@ -124,8 +129,10 @@ PJRT(22, Client_BufferFromHostBuffer, void *client; void *data; int type; const 
 PJRT(93, Client_CreateViewOfDeviceBuffer, void *client; void *device_buffer_ptr; const int64_t *dims; size_t num_dims;
      int element_type; pjrt_Buffer_MemoryLayout *layout; void *device; void (*on_delete_callback)(void *, void *);
      void *on_delete_callback_arg; intptr_t stream; Buffer *buffer; Memory *memory;) {
-  if (a->layout && (a->layout->type || a->layout->tiled.tile_count || a->num_dims > TK_MOST_RANK)) return refuse_layout();
-  Storage view = {.data = a->device_buffer_ptr, .release = a->on_delete_callback, .argument = a->on_delete_callback_arg};
+  if (a->layout && (a->layout->type || a->layout->tiled.tile_count ||
+      a->num_dims > TK_MOST_RANK)) return refuse_layout();
+  Storage view = {.data = a->device_buffer_ptr, .release = a->on_delete_callback,
+      .argument = a->on_delete_callback_arg};
   a->buffer = tk_pjrt_buffer(a->element_type, a->num_dims, a->dims, a->memory);
   bool is_view = is_row_major(a->layout);
   if (!a->buffer || !(a->buffer->storage = is_view ? new_storage(view) : tk_storage_take(a->buffer->bytes)))
@@ -166,10 +173,16 @@ static Error *duplicate(Buffer *buffer, Memory *memory, Buffer **copy) {
   return error;
 }
 
-PJRT(69, Buffer_CopyToDevice, Buffer *buffer; void *dst_device; Buffer *dst_buffer;) { return duplicate(a->buffer, NULL, &a->dst_buffer); }
-PJRT(92, Buffer_CopyToMemory, Buffer *buffer; Memory *dst_memory; Buffer *dst_buffer;) { return duplicate(a->buffer, a->dst_memory, &a->dst_buffer); }
+PJRT(69, Buffer_CopyToDevice, Buffer *buffer; void *dst_device; Buffer *dst_buffer;) {
+  return duplicate(a->buffer, NULL, &a->dst_buffer);
+}
 
-PJRT(70, Buffer_ToHostBuffer, Buffer *src; pjrt_Buffer_MemoryLayout *host_layout; void *dst; size_t dst_size; Event *event;) {
+PJRT(92, Buffer_CopyToMemory, Buffer *buffer; Memory *dst_memory; Buffer *dst_buffer;) {
+  return duplicate(a->buffer, a->dst_memory, &a->dst_buffer);
+}
+
+PJRT(70, Buffer_ToHostBuffer, Buffer *src; pjrt_Buffer_MemoryLayout *host_layout; void *dst; size_t dst_size;
+     Event *event;) {
   if (!is_row_major(a->host_layout)) return refuse_layout();
   a->event = tk_event_ready(NULL);
   if (!a->dst) return a->dst_size = (size_t)a->src->bytes, NULL;
@@ -208,15 +221,29 @@ static Error *locate(Buffer *buffer, void **data) {
 
 PJRT(58, Buffer_Destroy, Buffer *buffer;) { return tk_pjrt_drop(a->buffer), NULL; }
 PJRT(59, Buffer_ElementType, Buffer *buffer; int type;) { return a->type = a->buffer->type, NULL; }
-PJRT(60, Buffer_Dimensions, Buffer *buffer; const int64_t *dims; size_t num_dims;) { return a->dims = a->buffer->shape, a->num_dims = a->buffer->rank, NULL; }
-PJRT(61, Buffer_UnpaddedDimensions, Buffer *buffer; const int64_t *unpadded_dims; size_t num_dims;) { return Buffer_Dimensions((void *)a); }
-PJRT(62, Buffer_DynamicDimensionIndices, Buffer *buffer; void *dynamic_dim_indices; size_t num_dynamic_dims;) { return a->num_dynamic_dims = 0, NULL; }
-PJRT(64, Buffer_OnDeviceSizeInBytes, Buffer *buffer; size_t on_device_size_in_bytes;) { return a->on_device_size_in_bytes = (size_t)a->buffer->bytes, NULL; }
+
+PJRT(60, Buffer_Dimensions, Buffer *buffer; const int64_t *dims; size_t num_dims;) {
+  return a->dims = a->buffer->shape, a->num_dims = a->buffer->rank, NULL;
+}
+
+PJRT(61, Buffer_UnpaddedDimensions, Buffer *buffer; const int64_t *unpadded_dims; size_t num_dims;) {
+  return Buffer_Dimensions((void *)a);
+}
+
+PJRT(62, Buffer_DynamicDimensionIndices, Buffer *buffer; void *dynamic_dim_indices; size_t num_dynamic_dims;) {
+  return a->num_dynamic_dims = 0, NULL;
+}
+
+PJRT(64, Buffer_OnDeviceSizeInBytes, Buffer *buffer; size_t on_device_size_in_bytes;) {
+  return a->on_device_size_in_bytes = (size_t)a->buffer->bytes, NULL;
+}
+
 PJRT(65, Buffer_Device, Buffer *buffer; void *device;) { return a->device = tk_pjrt_device, NULL; }
 PJRT(66, Buffer_Memory, Buffer *buffer; Memory *memory;) { return a->memory = a->buffer->memory, NULL; }
 PJRT(67, Buffer_Delete, Buffer *buffer;) { return change(a->buffer, true, 0), NULL; }
 PJRT(68, Buffer_IsDeleted, Buffer *buffer; bool is_deleted;) { return a->is_deleted = a->buffer->is_deleted, NULL; }
 PJRT(71, Buffer_IsOnCpu, Buffer *buffer; bool is_on_cpu;) { return a->is_on_cpu = true, NULL; }
+
 PJRT(72, Buffer_ReadyEvent, Buffer *buffer; Event *event;) {
   tk_queue_note_need();
   return a->event = tk_event_of(a->buffer), NULL;
@@ -224,7 +251,10 @@ PJRT(72, Buffer_ReadyEvent, Buffer *buffer; Event *event;) {
 
 PJRT(73, Buffer_UnsafePointer, Buffer *buffer; void *buffer_pointer;) { return locate(a->buffer, &a->buffer_pointer); }
 PJRT(75, Buffer_DecreaseExternalReferenceCount, Buffer *buffer;) { return change(a->buffer, false, -1), NULL; }
-PJRT(76, Buffer_OpaqueDeviceMemoryDataPointer, Buffer *buffer; void *device_memory_ptr;) { return locate(a->buffer, &a->device_memory_ptr); }
+
+PJRT(76, Buffer_OpaqueDeviceMemoryDataPointer, Buffer *buffer; void *device_memory_ptr;) {
+  return locate(a->buffer, &a->device_memory_ptr);
+}
 
 PJRT(LAYOUTS, Layouts_MemoryLayout_Destroy) { return NULL; }
 
@@ -238,8 +268,11 @@ PJRT(LAYOUTS + 1, Layouts_MemoryLayout_Serialize, void *layout; char *serialized
   return a->serialized_layout_deleter = free, GIVE_TEXT(serialized_bytes, text);
 }
 
-PJRT(LAYOUTS + 2, Layouts_PJRT_Client_GetDefaultLayout, void *client; int type; const int64_t *dims; size_t num_dims; void *layout;) {
+PJRT(LAYOUTS + 2, Layouts_PJRT_Client_GetDefaultLayout, void *client; int type; const int64_t *dims; size_t num_dims;
+     void *layout;) {
   return a->layout = tk_pjrt_layout(a->num_dims), NULL;
 }
 
-PJRT(LAYOUTS + 3, Layouts_PJRT_Buffer_MemoryLayout, Buffer *buffer; void *layout;) { return a->layout = tk_pjrt_layout(a->buffer->rank), NULL; }
+PJRT(LAYOUTS + 3, Layouts_PJRT_Buffer_MemoryLayout, Buffer *buffer; void *layout;) {
+  return a->layout = tk_pjrt_layout(a->buffer->rank), NULL;
+}

@@ -45,7 +45,11 @@ Error *tk_pjrt_error(int code, const char *message) {
 }
 
 PJRT(0, Error_Destroy, Error *error;) { return destroy(a->error), NULL; }
-PJRT(1, Error_Message, Error *error; const char *message; size_t message_size;) { return GIVE_TEXT(message, a->error->message); }
+
+PJRT(1, Error_Message, Error *error; const char *message; size_t message_size;) {
+  return GIVE_TEXT(message, a->error->message);
+}
+
 PJRT(2, Error_GetCode, Error *error; int code;) { return a->code = a->error->code, NULL; }
 PJRT(132, Error_ForEachPayload) { return NULL; }
 

@@ -5,12 +5,20 @@
 
 typedef enum { HERE, QUEUED, NOWHERE } Road;
 typedef struct { const void *callbacks; } Context;
-typedef struct { PJRT_HEADER; void *send_callbacks; void *recv_callbacks; size_t num_send_ops; size_t num_recv_ops; int launch_id; const int64_t *non_donatable_input_indices; size_t num_non_donatable_input_indices; Context *context; } pjrt_ExecuteOptions;
+typedef struct {
+  PJRT_HEADER; void *send_callbacks; void *recv_callbacks; size_t num_send_ops; size_t num_recv_ops; int launch_id;
+  const int64_t *non_donatable_input_indices; size_t num_non_donatable_input_indices; Context *context;
+} pjrt_ExecuteOptions;
 
-PJRT(98, ExecuteContext_Create, Context *context;) { return (a->context = calloc(1, sizeof(Context))) ? NULL : &tk_pjrt_no_memory; }
+PJRT(98, ExecuteContext_Create, Context *context;) {
+  return (a->context = calloc(1, sizeof(Context))) ? NULL : &tk_pjrt_no_memory;
+}
+
 PJRT(99, ExecuteContext_Destroy, Context *context;) { return free(a->context), NULL; }
 /* The only user data that JAX gives is its list of callbacks. */
-PJRT(FOREIGN + 1, FFI_UserData_Add, Context *context; struct { int64_t type_id; void *data; } user_data;) { return a->context->callbacks = a->user_data.data, NULL; }
+PJRT(FOREIGN + 1, FFI_UserData_Add, Context *context; struct { int64_t type_id; void *data; } user_data;) {
+  return a->context->callbacks = a->user_data.data, NULL;
+}
 
 static bool is_donated(const Program *program, const pjrt_ExecuteOptions *options, int64_t input) {
   if (program->roles[input] != DONATED) return false;
@@ -47,7 +55,8 @@ static Road choose_road(const Program *program, Buffer *const *inputs) {
   }
 }
 
-static Error *describe_arguments(tk_frame *frame, const Program *program, const pjrt_ExecuteOptions *options, Buffer *const *inputs) {
+static Error *describe_arguments(tk_frame *frame, const Program *program, const pjrt_ExecuteOptions *options,
+    Buffer *const *inputs) {
   static uint64_t turn;
   turn += 2;
   for (int64_t i = 0, slot = 0; i < program->inputs; i++) {
@@ -96,7 +105,8 @@ static bool make_results(Job *job, Buffer **outputs) {
       if (!outputs[i] || !(outputs[i]->storage = tk_storage_take(0))) return false;
       continue;
     }
-    outputs[i] = tk_pjrt_buffer(program->types[i], (size_t)slot->rank, slot->shape, &tk_pjrt_memories[(int)program->homes[i]]);
+    outputs[i] = tk_pjrt_buffer(program->types[i], (size_t)slot->rank, slot->shape,
+        &tk_pjrt_memories[(int)program->homes[i]]);
     if (!outputs[i]) return false;
     Storage *storage = outputs[i]->storage = slot->twin ? job->held[slot->twin - 1] : tk_storage_take(slot->bytes);
     if (!storage) return false;
@@ -142,7 +152,8 @@ static Error *run(Job *job, const pjrt_ExecuteOptions *options, Buffer *const *i
   Error *error = describe_arguments(frame, job->program, options, inputs);
   bool has_donors = !error && hold_arguments(job, inputs, road);
   tk_pjrt_unlock();
-  if (!error && (tk_frame_shapes(frame) || (has_donors && tk_frame_settle(frame)))) error = tk_pjrt_error(INTERNAL, tk_problem());
+  if (!error && (tk_frame_shapes(frame) || (has_donors && tk_frame_settle(frame)))) error = tk_pjrt_error(INTERNAL,
+      tk_problem());
   if (!error && !make_results(job, outputs)) error = &tk_pjrt_no_memory;
   if (error) return road == NOWHERE ? (explain(TK_INTERRUPTED), error) : error;
   if ((*queued = road == QUEUED)) return tk_queue_add(job), NULL;
@@ -154,7 +165,8 @@ static Error *run(Job *job, const pjrt_ExecuteOptions *options, Buffer *const *i
   return status ? explain(status) : NULL;
 }
 
-PJRT(55, LoadedExecutable_Execute, Program *executable; pjrt_ExecuteOptions *options; Buffer *const *const *argument_lists;
+PJRT(55, LoadedExecutable_Execute, Program *executable; pjrt_ExecuteOptions *options;
+     Buffer *const *const *argument_lists;
      size_t num_devices; Py_ssize_t num_args; Buffer **const *output_lists; Event **device_complete_events;) {
   Program *program = a->executable;
   const tk_entry *entry = program->model->file->entries;

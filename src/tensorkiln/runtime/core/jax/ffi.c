@@ -19,7 +19,9 @@ typedef struct { ffi_site *site; const void *user_data; int64_t threads; } Conte
 typedef struct { void (*task)(void *); void *data; } Job;
 
 typedef struct { FFI_HEADER; int64_t size; int *types; void **args; } ffi_Args;
-typedef struct { FFI_HEADER; const void *api; Context *ctx; int stage; ffi_Args args; ffi_Args rets; ffi_Attrs attrs; Future *future; } ffi_CallFrame;
+typedef struct {
+  FFI_HEADER; const void *api; Context *ctx; int stage; ffi_Args args; ffi_Args rets; ffi_Attrs attrs; Future *future;
+} ffi_CallFrame;
 
 /* Defines a function of the interface, with the fields of its one parameter. */
 #define FFI(name, ...) \
@@ -33,7 +35,9 @@ static Error *new_error(int code, const char *message) {
   return strcpy(error->message, message), error;
 }
 
-static Error *unimplemented(void *a) { return new_error(UNIMPLEMENTED, "tensorkiln lacks that part of XLA's interface"); }
+static Error *unimplemented(void *a) {
+  return new_error(UNIMPLEMENTED, "tensorkiln lacks that part of XLA's interface");
+}
 
 FFI(Error_Create, const char *message; int errc;) { return new_error(a->errc, a->message); }
 FFI(Error_Destroy, Error *error;) { return free(a->error), NULL; }
@@ -84,7 +88,10 @@ FFI(Future_Create, Future *future;) {
 }
 
 FFI(Future_SetAvailable, Future *future;) { return sem_post(&a->future->done), NULL; }
-FFI(Future_SetError, Future *future; Error *error;) { return a->future->error = a->error, sem_post(&a->future->done), NULL; }
+
+FFI(Future_SetError, Future *future; Error *error;) {
+  return a->future->error = a->error, sem_post(&a->future->done), NULL;
+}
 
 FFI(RunId_Get, Context *ctx; int64_t run_id;) {
   static _Atomic int64_t latest;
@@ -108,7 +115,8 @@ static Error *await(Future *future) {
   return sem_destroy(&future->done), free(future), error;
 }
 
-int tk_ffi_call(ffi_site *site, void *handler, int stage, void *const *buffers, const void *user_data, int64_t threads) {
+int tk_ffi_call(ffi_site *site, void *handler, int stage, void *const *buffers, const void *user_data,
+    int64_t threads) {
   enum { EACH = sizeof(ffi_Buffer) + sizeof(void *) + sizeof(int) };
   _Alignas(8) char room[ARRAYS_ON_STACK * EACH];
   int64_t count = site->count, operands = site->operands;

@@ -17,7 +17,10 @@ typedef struct { const void *vtable; int code; const char *message; } Error;
 typedef struct Event Event;
 typedef struct { const void *vtable; const char *kind; int id; const void *key; void *user_data; } Memory;
 typedef struct { PJRT_HEADER; char *code; size_t code_size; const char *format; size_t format_size; } pjrt_Program;
-typedef struct { PJRT_HEADER; const char *name; size_t name_size; int type; union { const void *list; float number; }; size_t value_size; } pjrt_NamedValue;
+typedef struct {
+  PJRT_HEADER; const char *name; size_t name_size; int type; union { const void *list; float number; };
+  size_t value_size;
+} pjrt_NamedValue;
 
 /* Memory that buffers and running calls share. */
 typedef struct {

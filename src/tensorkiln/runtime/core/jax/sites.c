@@ -65,7 +65,8 @@ static int call_site(const tk_outside *outside, const void *given, int64_t numbe
   if (site->index >= (long)callbacks->count)
     return tk_fail(TK_HOST_ERROR, "the program calls a Python callback that it was not given");
   if (site->handler)
-    return tk_ffi_call(&site->call, site->handler, FFI_EXECUTE, buffers, site->index < 0 ? NULL : callbacks, self->threads);
+    return tk_ffi_call(&site->call, site->handler, FFI_EXECUTE, buffers, site->index < 0 ?
+        NULL : callbacks, self->threads);
   PyGILState_STATE gil = PyGILState_Ensure();
   bool good = call_python(site, callbacks->functions[site->index], buffers);
   PyGILState_Release(gil);
@@ -91,7 +92,8 @@ static bool read_attributes(Sites *self, PyObject *listed, ffi_Attrs *attributes
     int *kind = &attributes->types[i], type;
     Py_ssize_t size;
     PyObject *data;
-    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(listed, i), "s#iinO", &each->name.ptr, &each->name.len, kind, &type, &size, &data))
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(listed, i), "s#iinO", &each->name.ptr, &each->name.len, kind, &type, &size,
+        &data))
       return false;
     attributes->names[i] = &each->name, attributes->attrs[i] = &each->value;
     if (*kind == FFI_DICTIONARY) read_attributes(self, data, &each->value.inner);
