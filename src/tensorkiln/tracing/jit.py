@@ -201,7 +201,7 @@ class Jitted:
 
     @functools.cached_property
     def _twin(self) -> Function:
-        """We have taken the function's name. pickle finds this copy under its own, and cloudpickle sends it."""
+        """We have the function's name. pickle finds this copy under its own, and cloudpickle sends it."""
         f = self._function
         twin = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
         twin.__kwdefaults__, twin.__qualname__ = f.__kwdefaults__, f"{self._name}._twin"
