@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from tensorkiln.frontend.formulas.linalg import jacobi
+from tensorkiln.frontend.ops.linalg import jacobi
 from tests.frontend.test_linear_algebra import adjoint, assert_orthonormal, hard_matrices
 from tests.support.jax_programs import assert_near, compiled, lower, normal, run, widen
 

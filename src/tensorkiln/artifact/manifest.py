@@ -38,8 +38,9 @@ def describe(artifact: Artifact) -> dict[str, Any]:
                 "results": [_describe_array(spec) for spec in signature.results],
                 "reads": reads,
                 "writes": writes,
+                **({"updates": updates} if updates else {}),
             }
-            for signature, reads, writes in outline.entries
+            for signature, reads, writes, updates in outline.entries
         ],
         "state": [
             _describe_array(spec) | ({} if offset is None else {"offset": offset})
@@ -177,7 +178,10 @@ def _with_gaps(constants: Constants) -> Iterator[memoryview]:
 def _read_entry(entry: dict[str, Any]) -> EntrySpec:
     arguments, results = (tuple(map(_read_array, entry[side])) for side in ("arguments", "results"))
     signature = Signature(entry["name"], arguments, results)
-    return EntrySpec(signature, tuple(entry.get("reads", ())), tuple(entry.get("writes", ())))
+    reads, writes, updates = (tuple(entry.get(name, ())) for name in ("reads", "writes", "updates"))
+    if len(updates) > len(results) or not all(x in range(len(arguments)) for x in updates):
+        raise ValueError("an entry updates an argument that it lacks")
+    return EntrySpec(signature, reads, writes, updates)
 
 
 def _read_array(array: dict[str, Any]) -> ArraySpec:

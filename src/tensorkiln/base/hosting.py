@@ -20,6 +20,12 @@ class Site(NamedTuple):
     results: Sequence[Operand]
 
 
+class Failure(NamedTuple):
+    """Instead of a site: it ends the call, in any process. `{N}` stands for the Nth i64 operand."""
+
+    message: str
+
+
 class Convention(NamedTuple):
     """How JAX calls the program, which is with tokens among the arrays."""
 

@@ -48,3 +48,18 @@ def quoted(names: Sequence[str], most: int = 8) -> str:
     """For a message."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
     return shown + f" and {len(names) - most} more" * (len(names) > most) if names else "none"
+
+
+_ONLY_A_POSITION = re.compile(r"result(\[[0-9]+\])*")
+
+
+def without_positions(name: str) -> str:
+    """A result's name within the tuple that it lies in: `result[1]['cache']` is `cache`."""
+    positions = _ONLY_A_POSITION.match(name)
+    return without_root(name, positions[0]) if positions and positions[1] else name
+
+
+def result_name(text: str) -> str | None:
+    """`result['loss']` is `loss`, and `result[0]` has no name."""
+    text = f"result{text}" if text[:1] in "[." else text
+    return None if _ONLY_A_POSITION.fullmatch(text) else without_root(text, "result")

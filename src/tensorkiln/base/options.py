@@ -35,6 +35,7 @@ class ShapeOptions:
     shapes: tuple[tuple[int | str | None, OpenShape], ...] = ()
     same_shape: tuple[int, ...] = ()  # Positions among the arguments and then the results.
     max_supported_rank: int = 5
+    check_indices: bool = False  # An index out of range ends the call.
 
 
 def read_options(ftz: object, tile_sizes: object, unroll_factors: object, index_64bit: object) -> Options:
@@ -43,7 +44,9 @@ def read_options(ftz: object, tile_sizes: object, unroll_factors: object, index_
     return Options(bool(ftz), tile, unroll, bool(index_64bit))
 
 
-def read_shape_options(shapes: Any, same_shape: object, max_supported_rank: object) -> ShapeOptions:
+def read_shape_options(
+    shapes: Any, same_shape: object, max_supported_rank: object, check_indices: object = False
+) -> ShapeOptions:
     # An array would be taken for its own shape, and so would its rows.
     if isinstance(shapes, str) or hasattr(shapes, "ndim") or not isinstance(shapes, Iterable | None):
         raise CompileError(f"shapes must map arguments to shapes, as {{0: (8, 128)}} does, but is {shapes!r}")
@@ -55,6 +58,7 @@ def read_shape_options(shapes: Any, same_shape: object, max_supported_rank: obje
         tuple((_argument(key), _shape(shape)) for key, shape in pairs),
         tuple(sorted(set(_whole_numbers("same_shape", same_shape, least=0)))),
         rank,
+        bool(check_indices),
     )
 
 

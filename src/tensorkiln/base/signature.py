@@ -32,6 +32,8 @@ class EntrySpec(NamedTuple):
     signature: Signature  # Its name is the entry's.
     reads: tuple[int, ...] = ()  # Positions in the module's state.
     writes: tuple[int, ...] = ()  # Each is among `reads`.
+    # The last results are new values of these arguments, which Python writes there.
+    updates: tuple[int, ...] = ()
 
 
 class WeightSpec(NamedTuple):

@@ -88,6 +88,7 @@ if TYPE_CHECKING:
     multiple=True,
     help="Replace a kernel with a .ll, .ptx, .cubin or .hsaco.",
 )
+@click.option("--check-indices", is_flag=True, help="Make an index out of range an error (PyTorch and ONNX).")
 @click.option("--ftz", is_flag=True, help="Flush subnormal numbers to zero.")
 @click.option(
     "--ptxas", type=options.path, metavar="FILE", help="Try this NVIDIA assembler before any other."
@@ -112,14 +113,15 @@ def command(
     link: tuple[str, ...],
     object_path: tuple[str, ...],
     substitute: tuple[str, ...],
+    check_indices: bool,
     ftz: bool,
     ptxas: str | None,
     dump_dir: str | None,
 ) -> None:
-    """Compile a StableHLO program to a .kiln file.
+    """Compile a program to a .kiln file.
 
-    SOURCE is a file of text or bytecode, or - for standard input. Several, each as NAME=SOURCE, become the
-    entries of one file.
+    SOURCE is StableHLO, HLO, a JAX export, a .pt2 or an .onnx file, or - for standard input. Several, each as
+    NAME=SOURCE, become the entries of one file.
     """
     named = _name_sources(sources)
     paths = list(named.values() or sources)
@@ -164,6 +166,7 @@ def command(
             link=list(map(_read_link, link)),
             object_path=[folder for listed in object_path for folder in _read_folders(listed)],
             substitute=list(map(_read_substitute, substitute)),
+            check_indices=check_indices,
             ftz=ftz,
             ptxas=ptxas,
             dump_dir=dump_dir,

@@ -114,7 +114,7 @@ def _interface_lines(artifact: Artifact, facts: dict[str, Any]) -> Iterator[str]
 def _entry_lines(outline: Outline, number: int) -> Iterator[str]:
     from tensorkiln.base.names import quoted
 
-    signature, reads, writes = outline.entries[number]
+    signature, reads, writes, _ = outline.entries[number]
     for title, specs in (("arguments", signature.arguments), ("results", signature.results)):
         yield title if specs else f"{title:<10} none"
         yield from _array_lines(specs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.base import abi
-from tensorkiln.base.hosting import TOKEN
+from tensorkiln.base.hosting import TOKEN, Failure, Site
 from tensorkiln.codegen.broadcasting import call_broadcast
 from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
 from tensorkiln.codegen.writer import Function, Module, Prologue
@@ -78,30 +78,34 @@ def _emit_shapes(module: Module, name: str, plan: Plan) -> None:
     values = f.let(f"alloca [{max((len(check.values) for check in plan.checks), default=0)} x i64]")
     symbols = _load_sizes(f, plan.sizes)
     for check in plan.checks:
-        number = len(module.definitions)
-        # The message is the program's own text, so every byte of it is escaped.
-        data = check.message.encode(errors="replace").replace(b"\0", b" ") + b"\0"
-        escaped = "".join(f"\\{byte:02X}" for byte in data)
-        module.definitions[f"message{number}"] = (
-            f'@message{number} = private constant [{len(data)} x i8] c"{escaped}"'
-        )
         broken, kept = f.fresh("broken"), f.fresh("kept")
         is_broken = f.let(f"icmp slt i64 {emit_size(f, check.holds, symbols)}, 0")
         f.do(f"br i1 {is_broken}, label %{broken}, label %{kept}")
         f.begin(broken)
         _store_sizes(f, values, check.values, symbols)
-        arguments = (
-            f"i32 {abi.STATUS_INVALID_ARGUMENT}",
-            f"ptr @message{number}",
-            f"ptr {values}",
-            f"i64 {len(check.values)}",
-        )
-        call_runtime(f, "fail", "void", *arguments)
+        _fail(f, check.message, values, len(check.values))
         f.do("ret i32 1")
         f.begin(kept)
     _store_sizes(f, "%result_sizes", plan.result_sizes, symbols)
     f.do("ret i32 0")
     f.define(name, f"i32 @{name}(ptr %context, ptr %sizes, ptr %result_sizes) nounwind")
+
+
+def _fail(f: Function, message: str, values: str, count: int) -> None:
+    name = f"message{len(f.module.definitions)}"
+    # The message is the program's own text, so every byte of it is escaped.
+    data = message.encode(errors="replace").replace(b"\0", b" ") + b"\0"
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    f.module.definitions[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}"'
+    call_runtime(
+        f,
+        "fail",
+        "void",
+        f"i32 {abi.STATUS_INVALID_ARGUMENT}",
+        f"ptr @{name}",
+        f"ptr {values}",
+        f"i64 {count}",
+    )
 
 
 def _emit_broadcast_shapes(module: Module, name: str, program: Broadcasting, sizes: int) -> None:
@@ -176,7 +180,10 @@ class _Steps:
             if isinstance(step, Launch):
                 self._launch(step)
             elif isinstance(step, HostCall):
-                self._call_host(step)
+                if isinstance(step.site, Site):
+                    self._call_host(step, step.site)
+                else:
+                    self._give_up(step, step.site)
             elif isinstance(step, Copy):
                 self._copy(self.address(step.to), self.address(step.source), step.nbytes)
             elif isinstance(step, While):
@@ -218,9 +225,18 @@ class _Steps:
         number = self.plan.launch_numbers[step.kernel.fingerprint, step.sizes]
         call_runtime(self.f, "record", "void", f"i64 {number}")
 
-    def _call_host(self, step: HostCall[Place]) -> None:
-        f, buffers, number = self.f, self.f.fresh("%arrays"), self.plan.sites[step.site]
-        parts = (step.inputs, step.site.operands), (step.outputs, step.site.results)
+    def _give_up(self, step: HostCall[Place], failure: Failure) -> None:
+        f, values = self.f, self.f.fresh("%values")
+        f.lines.insert(1, f"  {values} = alloca [{len(step.inputs)} x i64]")
+        for position, place in enumerate(step.inputs):
+            slot = f.let(f"getelementptr i64, ptr {values}, i64 {position}")
+            f.do(f"store i64 {self._read('i64', place)}, ptr {slot}")
+        _fail(f, failure.message, values, len(step.inputs))
+        self._fail_unless_zero("1")
+
+    def _call_host(self, step: HostCall[Place], site: Site) -> None:
+        f, buffers, number = self.f, self.f.fresh("%arrays"), self.plan.sites[site]
+        parts = (step.inputs, site.operands), (step.outputs, site.results)
         places = [x for own, listed in parts for x in own[: sum(type != TOKEN for type, _ in listed)]]
         f.lines.insert(1, f"  {buffers} = alloca [{len(places)} x ptr]")
         for position, place in enumerate(places):

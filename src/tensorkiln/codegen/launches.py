@@ -10,12 +10,7 @@ from tensorkiln.base import abi
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import CompileError
 from tensorkiln.base.options import Options
-from tensorkiln.base.targets import (
-    CPU_TARGETS,
-    MOST_BLOCK_THREADS,
-    MOST_PARAMETER_BYTES,
-    GpuTarget,
-)
+from tensorkiln.base.targets import CPU_TARGETS, MOST_BLOCK_THREADS, MOST_PARAMETER_BYTES, GpuTarget
 from tensorkiln.codegen import tensor_cores
 from tensorkiln.codegen.dialects import dialect_of
 from tensorkiln.codegen.externs import call_extern

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorkiln.base.options import ShapeOptions
 from tensorkiln.base.signature import ArraySpec, Signature
-from tensorkiln.frontend.formulas.tensor import Tensor, deinterleave, interleave, part_type
+from tensorkiln.frontend.ops.tensor import Tensor, deinterleave, interleave, part_type
 from tensorkiln.frontend.reading.program import Function, Instruction, Program, TensorType
 from tensorkiln.frontend.rules import RULES, chlo, elementwise, externs, tensorflow
 from tensorkiln.frontend.shapes.given_shapes import check_same_shape

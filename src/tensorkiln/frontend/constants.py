@@ -13,20 +13,15 @@ from jaxlib.mlir import ir
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.memory import require_memory
-from tensorkiln.frontend.formulas.tensor import Tensor, part_type
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.frontend.ops.tensor import part_type
+from tensorkiln.frontend.reading.program import Instruction
 from tensorkiln.frontend.reading.program_text import ALIGNMENT_BYTES, Weights
-from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.ir.scalar import to_bits
 
 _NUMBER = re.compile(rb"[-+\w.]+")
 _RESOURCE = re.compile(rb"dense_resource<([^>]*)>")
 _LARGE_BYTES = 4096
-
-
-def from_array(builder: GraphBuilder, array: np.ndarray[Any, Any]) -> Tensor:
-    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-    return Tensor(builder, *map(builder.constant, parts))
 
 
 def read_constant(op: Instruction, weights: Weights) -> np.ndarray[Any, Any]:

@@ -14,9 +14,8 @@ from tensorkiln.base.errors import CompileError
 from tensorkiln.base.options import ShapeOptions
 from tensorkiln.base.signature import ArraySpec, Signature
 from tensorkiln.frontend.broadcasting import import_broadcasting
-from tensorkiln.frontend.constants import from_array
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, deinterleave, full, interleave, part_type
 from tensorkiln.frontend.naming import argument_names, name_results, name_unused
+from tensorkiln.frontend.ops.tensor import Item, Tensor, deinterleave, from_array, full, interleave, part_type
 from tensorkiln.frontend.reading.convention import read_convention
 from tensorkiln.frontend.reading.objects import hoist_objects
 from tensorkiln.frontend.reading.program import (
@@ -31,9 +30,9 @@ from tensorkiln.frontend.reading.source import Source
 from tensorkiln.frontend.reading.trial_parse import parse_safely
 from tensorkiln.frontend.rules import RULES, effects
 from tensorkiln.frontend.scaffolding import remove_scaffolding
-from tensorkiln.frontend.shapes.given_shapes import require_same_shape, specialize
-from tensorkiln.frontend.shapes.sizes import Sizes
-from tensorkiln.frontend.translator import StaleSizesError, Translator
+from tensorkiln.frontend.shapes.given_shapes import require_same_shape, settled, specialize
+from tensorkiln.frontend.shapes.sizes import Sizes, StaleSizesError
+from tensorkiln.frontend.translator import Translator
 from tensorkiln.ir import module
 from tensorkiln.ir.graph import Graph, Type, Value
 
@@ -105,7 +104,7 @@ class _Entry:
 
     def translate(self) -> module.Program:
         found = self._translate()
-        results = name_results(found.signature.results, self._source, self._program, self._function)
+        results = name_results(found.signature.results, self._program, self._function)
         return replace(found, signature=replace(found.signature, results=tuple(results)))
 
     def _translate(self) -> module.Program:
@@ -116,9 +115,9 @@ class _Entry:
             if found is not None:
                 return found
         graph = self._translate_ranked()
-        settled = list(map(_settled, self._arguments, graph.body.parameters))
-        if self._options.shapes and settled != self._arguments:  # What was given has decided other sizes.
-            self._arguments, self._sizes = settled, Sizes()
+        specs = list(map(settled, self._arguments, graph.body.parameters))
+        if self._options.shapes and specs != self._arguments:  # What was given has decided other sizes.
+            self._arguments, self._sizes = specs, Sizes()
             return self._translate_ranked()
         return graph
 
@@ -193,11 +192,6 @@ class _Entry:
             else:
                 items.append(from_array(builder, np.frombuffer(data, type.dtype.numpy).reshape(type.shape)))
         return [*items, *map(gather, types[self._bound :])]
-
-
-def _settled(spec: ArraySpec, parameter: Value) -> ArraySpec:
-    sizes = parameter.shape[: len(spec.shape or ())]
-    return replace(spec, shape=tuple(size if isinstance(size, int) else None for size in sizes))
 
 
 def _leaves(items: Any) -> Iterator[Tensor]:

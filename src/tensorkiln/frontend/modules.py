@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkiln.base.errors import CompileError
-from tensorkiln.base.names import quoted
+from tensorkiln.base.names import quoted, without_positions
 from tensorkiln.base.signature import EntrySpec, Outline, Signature
-from tensorkiln.frontend.importer import import_graph
-from tensorkiln.frontend.naming import without_positions
+from tensorkiln.frontend.models import import_model
 from tensorkiln.frontend.reading.roles import Roles
 from tensorkiln.frontend.reading.source import EntrySource, Held
 from tensorkiln.frontend.state import StateTable
 from tensorkiln.frontend.weights import WeightTable
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.module import Entry, Module
+from tensorkiln.ir.module import Entry, Module, Program
 
 _DROPPED = "; an export drops the names of unused arguments, unless jax.jit has keep_unused=True"
 
@@ -29,6 +28,19 @@ def import_module(sources: Sequence[EntrySource], roles: Roles) -> Module:
     builder.weights.check_found(builder.names, choices, has_own)
     initial = builder.state.initial_values(choices)
     return Module(Outline(specs, tuple(builder.state.specs), *builder.weights.finish()), entries, initial)
+
+
+def _import(given: EntrySource, lifted: Sequence[int]) -> Program:
+    source = given.source
+    if source.model is not None:
+        if given.function not in (None, "main"):
+            raise CompileError(f"{source.name} has no function {given.function!r}")
+        return import_model(source, source.model, given.shapes, lifted)
+    if given.shapes.check_indices:
+        raise CompileError("check_indices is for PyTorch and ONNX; StableHLO says what any index means")
+    from tensorkiln.frontend.importer import import_graph  # Other sources need no jaxlib.
+
+    return import_graph(source, given.function, given.shapes, lifted)
 
 
 class _Builder:
@@ -44,7 +56,7 @@ class _Builder:
         source = given.source
         lifted = [n for n, held in enumerate(source.held) if self._state_name(held) or self._is_weight(held)]
         is_large = source.is_large
-        program = import_graph(source, given.function, given.shapes, lifted)
+        program = _import(given, lifted)
         if is_large:
             gc.collect()  # Frees MLIR's module and its copy of the weights, before packing makes another.
         name = given.name or program.signature.name
@@ -82,8 +94,10 @@ class _Builder:
             tuple(x for n, x in enumerate(arguments) if n not in states and n not in weights),
             tuple(x for n, x in enumerate(results) if n not in writes),
         )
+        names = [x.name for x in signature.arguments]
+        updates = tuple(names.index(x) for x in source.updates if x in names)
         if not (states or weights or writes):
-            return EntrySpec(signature), Entry(replace(program, signature=signature))
+            return EntrySpec(signature, updates=updates), Entry(replace(program, signature=signature))
         if not isinstance(program, Graph):
             raise CompileError(
                 f"{name!r} has state or weights, so it needs its arguments' shapes: give --shape"
@@ -91,7 +105,8 @@ class _Builder:
         for what, positions in (("arguments", states.values()), ("results", writes.values())):
             if len(set(positions)) < len(positions):
                 raise CompileError(f"two {what} of {name!r} have the name of one state")
-        return self._rearranged(program, signature, states, weights, writes)
+        outside, entry = self._rearranged(program, signature, states, weights, writes)
+        return outside._replace(updates=updates), entry
 
     def _rearranged(
         self,
@@ -136,7 +151,7 @@ class _Builder:
 
     def _weights_clash(self, sources: Sequence[EntrySource]) -> bool:
         """Whether the entries are of different models, which have one name for different arrays."""
-        first: dict[str, bytes] = {}
+        first: dict[str, bytes | memoryview] = {}
         return any(
             first.setdefault(name, data) != data
             for each in sources

@@ -9,13 +9,11 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from tensorkiln.base.names import without_root
+from tensorkiln.base.names import result_name
 from tensorkiln.base.signature import ArraySpec
 from tensorkiln.frontend.reading.parser import argument_name
 from tensorkiln.frontend.reading.program import Function, Program, TensorType
 from tensorkiln.frontend.reading.source import Source
-
-_ONLY_A_POSITION = re.compile(r"result(\[[0-9]+\])*")
 
 
 def argument_names(program: Program, function: Function) -> list[str | None]:
@@ -42,25 +40,14 @@ def name_unused(specs: Sequence[ArraySpec], source: Source) -> list[ArraySpec]:
     ]
 
 
-def name_results(
-    specs: Sequence[ArraySpec], source: Source, program: Program, function: Function
-) -> list[ArraySpec]:
-    texts = source.result_names
-    if texts is None:
-        attributes = function.mlir.attributes
-        listed = attributes["res_attrs"] if "res_attrs" in attributes else ()  # noqa: SIM401 (It is no dict.)
-        types = map(program.declared_type, attributes["function_type"].value.results)
-        pairs = zip(types, listed, strict=False)
-        texts = tuple(_result_info(each) for type, each in pairs if isinstance(type, TensorType))
+def name_results(specs: Sequence[ArraySpec], program: Program, function: Function) -> list[ArraySpec]:
+    attributes = function.mlir.attributes
+    listed = attributes["res_attrs"] if "res_attrs" in attributes else ()  # noqa: SIM401 (It is no dict.)
+    pairs = zip(map(program.declared_type, attributes["function_type"].value.results), listed, strict=False)
+    texts = tuple(_result_info(each) for type, each in pairs if isinstance(type, TensorType))
     if len(texts) != len(specs):  # They are in tuples, whose members have no names.
         return list(specs)
-    return [replace(spec, name=_short(text)) for spec, text in zip(specs, texts, strict=True)]
-
-
-def without_positions(name: str) -> str:
-    """A result's name within the tuple that it lies in: `result[1]['cache']` is `cache`."""
-    positions = _ONLY_A_POSITION.match(name)
-    return without_root(name, positions[0]) if positions and positions[1] else name
+    return [replace(spec, name=result_name(text)) for spec, text in zip(specs, texts, strict=True)]
 
 
 def _result_info(attributes: Any) -> str:
@@ -68,9 +55,3 @@ def _result_info(attributes: Any) -> str:
         x.attr for x in map(attributes.__getitem__, range(len(attributes))) if x.name == "jax.result_info"
     )
     return next((x.value for x in found if isinstance(x, ir.StringAttr)), "")
-
-
-def _short(text: str) -> str | None:
-    """`result['loss']` is `loss`, and `result[0]` has no name."""
-    text = f"result{text}" if text[:1] in "[." else text
-    return None if _ONLY_A_POSITION.fullmatch(text) else without_root(text, "result")

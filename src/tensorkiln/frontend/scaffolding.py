@@ -17,15 +17,8 @@ from typing import Any, TypeAlias, TypeVar
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.broadcasting import is_elementwise
 from tensorkiln.frontend.reading.mhlo_text import CAST, MERGE
-from tensorkiln.frontend.reading.program import (
-    Block,
-    Function,
-    Instruction,
-    Program,
-    TensorType,
-    UnknownType,
-    UnsupportedError,
-)
+from tensorkiln.frontend.reading.program import Block, Function, Instruction, Program, TensorType, UnknownType
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.rules import RULES
 from tensorkiln.frontend.rules.tensorflow import BROADCAST
 from tensorkiln.frontend.shapes.sizes import Sizes

@@ -19,11 +19,11 @@ class StateTable:
         self.specs: list[ArraySpec] = []
         self._roles = roles
         self._positions: dict[str, int] = {}
-        self._held: dict[str, bytes] = {}  # A model's own first values.
+        self._held: dict[str, bytes | memoryview] = {}  # A model's own first values.
         self._taken: set[str] = set()
         self._given: set[str] = set()
 
-    def take(self, name: str, spec: ArraySpec, entry: str, held: bytes | None = None) -> int:
+    def take(self, name: str, spec: ArraySpec, entry: str, held: bytes | memoryview | None = None) -> int:
         """An entry has it as an argument, or its model holds it."""
         self._taken.add(name)
         if held is not None:

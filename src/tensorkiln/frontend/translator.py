@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from tensorkiln.base.errors import CompileError
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, flatten, full, regroup
+from tensorkiln.frontend.ops.tensor import Item, Tensor, flatten, full, regroup
 from tensorkiln.frontend.reading import limits
 from tensorkiln.frontend.reading.parser import describe_origin
 from tensorkiln.frontend.reading.program import (
@@ -21,12 +21,12 @@ from tensorkiln.frontend.reading.program import (
     TensorType,
     TupleType,
     UnknownType,
-    UnsupportedError,
     nesting_error,
 )
+from tensorkiln.frontend.refusals import UnsupportedError, listing
 from tensorkiln.frontend.shapes.checked_builder import CheckedBuilder
 from tensorkiln.frontend.shapes.size_arithmetic import SizeArithmetic
-from tensorkiln.frontend.shapes.sizes import Sizes
+from tensorkiln.frontend.shapes.sizes import Sizes, StaleSizesError
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.graph_builder import Body, GraphBuilder
 from tensorkiln.ir.index import Index, Shape
@@ -42,7 +42,6 @@ _TRIPS = (
     TypeError,
     ValueError,
 )  # A rule on operands it cannot expect.
-_MOST_LISTED = 200
 _MISFIT = "its operands, attributes or results are not what that name calls for"
 
 
@@ -59,10 +58,6 @@ class Rules(dict[str, Rule]):
             return rule
 
         return register
-
-
-class StaleSizesError(Exception):
-    """The arguments' sizes can now be stated more simply, so translation should start again."""
 
 
 class Translator:
@@ -162,14 +157,8 @@ class Translator:
         raise UnsupportedError(_MISFIT)
 
     def check_refusals(self) -> None:
-        lines = list(dict.fromkeys(self.refusals.values()))
-        listed = lines[:_MOST_LISTED] + [f"and {len(lines) - _MOST_LISTED} more"] * (
-            len(lines) > _MOST_LISTED
-        )
-        if lines:
-            raise CompileError(
-                f"{self.program.name} cannot be compiled:\n" + "\n".join(f"  {x}" for x in listed)
-            )
+        if self.refusals:
+            raise CompileError(listing(self.program.name, list(self.refusals.values())))
 
     def _has_own_rule(self, op: Instruction) -> bool:
         return op.name != "func.call" and f"composite.{op.value('name')}" in self.rules
@@ -238,9 +227,3 @@ def _conform(builder: CheckedBuilder, item: Item, type: DeclaredType) -> Item:
             raise UnsupportedError(f"its result has rank {item.rank}, not that of its type")
         return item.map(lambda part: builder.conform(part, type.shape))
     return item
-
-
-def fixed(size: Index, what: str) -> int:
-    if not isinstance(size, int):
-        raise UnsupportedError(f"{what} must be known when compiling")
-    return size

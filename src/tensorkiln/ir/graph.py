@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.base.hosting import Convention, Site
+from tensorkiln.base.hosting import Convention, Failure, Site
 from tensorkiln.base.objects import UserObject
 from tensorkiln.base.signature import Signature
 from tensorkiln.ir.externs import Callee, Extern
@@ -102,7 +102,7 @@ class HostCall:
     For each pair in `aliases`, the function finds that operand in the memory of that result.
     """
 
-    site: Site
+    site: Site | Failure
     aliases: tuple[tuple[int, int], ...] = ()
 
 

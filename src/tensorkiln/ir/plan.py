@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorkiln.base.hosting import Site
+from tensorkiln.base.hosting import Failure, Site
 from tensorkiln.ir.broadcasting import Broadcasting
 from tensorkiln.ir.graph import Check, Prepared
 from tensorkiln.ir.index import Index
@@ -52,7 +52,7 @@ class Launch(Generic[P]):
 class HostCall(Generic[P]):
     """Each list has a place for each of the site's arrays, and then perhaps one for a token."""
 
-    site: Site
+    site: Site | Failure
     inputs: tuple[P, ...]
     outputs: tuple[P, ...]
 
@@ -139,7 +139,8 @@ class Plan:
     @cached_property
     def sites(self) -> dict[Site, int]:
         """Numbers the distinct ones."""
-        sites = dict.fromkeys(step.site for step in walk_steps(self.steps) if isinstance(step, HostCall))
+        called = (step.site for step in walk_steps(self.steps) if isinstance(step, HostCall))
+        sites = dict.fromkeys(site for site in called if isinstance(site, Site))
         return {site: number for number, site in enumerate(sites)}
 
     @cached_property

@@ -95,7 +95,7 @@ def print_steps(steps: Sequence[plan.Step[plan.P]]) -> Iterable[str]:
         if isinstance(step, plan.Launch):
             yield f"{listed(step.outputs)} = {step.kernel.name}({listed((*step.inputs, *step.sizes))})"
         elif isinstance(step, plan.HostCall):
-            yield f"{listed(step.outputs)} = host {step.site.target!a}({listed(step.inputs)})"
+            yield f"{listed(step.outputs)} = host {step.site[0]!a}({listed(step.inputs)})"
         elif isinstance(step, plan.Copy):
             yield f"{step.to} = copy {step.nbytes} bytes of {step.source}"
         elif isinstance(step, plan.While):

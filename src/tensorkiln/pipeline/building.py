@@ -9,12 +9,15 @@ from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 
-from tensorkiln.artifact.model import Artifact
+import numpy as np
+
+from tensorkiln.artifact.model import Artifact, Constants
 from tensorkiln.base.families import GPUS, family_of
 from tensorkiln.base.files import FilesRead
 from tensorkiln.base.hosting import Convention, Hosting
 from tensorkiln.base.signature import Outline
 from tensorkiln.frontend.modules import import_module
+from tensorkiln.frontend.reading.source import Source
 from tensorkiln.ir.module import graphs_of
 from tensorkiln.ir.plan import kernels_of
 from tensorkiln.pipeline.backends import KernelCode, Target
@@ -40,10 +43,14 @@ def build(
     progress: Progress | None,
 ) -> tuple[Artifact, FilesRead, Hosting | None]:
     selection = request.selection
+    tell = progress or (lambda *_: None)
     with _collector_paused():
+        tell("translating", 0, 1)
         module = import_module(request.entries, request.roles)
         families = sorted({family_of(target) for target in selection.targets}, key=lambda x: x.name)
+        tell("optimising", 0, 1)
         lowered = lower_module(module, families, dump_dir)
+    lowered = lowered._replace(constants=_without_loans(lowered.constants, request.sources))
     listed = [
         (x.program.objects, y.source.folder) for x, y in zip(module.entries, request.entries, strict=True)
     ]
@@ -89,6 +96,18 @@ def build_lowered(
     }
     variants = assemble_variants(plans, selection, hosts, codes, user.objects, caching.remember)
     return Artifact(outline, lowered.text, lowered.constants, variants, user.options.ftz, lowered.initial)
+
+
+def _without_loans(constants: Constants, sources: Sequence[Source]) -> Constants:
+    """A model lends us its weights, and may go on training. Those that were packed are ours already."""
+    lent = [
+        np.frombuffer(x, np.uint8) for each in sources for x in each.constants if isinstance(x, memoryview)
+    ]
+    pieces = (
+        (at, memoryview(bytes(piece)) if any(np.may_share_memory(piece, x) for x in lent) else piece)
+        for at, piece in constants.pieces
+    )
+    return Constants(constants.size, tuple(pieces)) if lent else constants
 
 
 @contextmanager

@@ -44,6 +44,7 @@ def compile(
     shapes: Mapping[int | str, object] | Sequence[Sequence[int | None]] | None = None,
     same_shape: Iterable[int] = (),
     max_supported_rank: int = 5,
+    check_indices: bool = False,
     tile_sizes: int | Iterable[int] = (),
     unroll_factors: int | Iterable[int] = (),
     index_64bit: bool = False,
@@ -70,7 +71,9 @@ def compile(
     chosen = select_targets(targets, host_target(), ptxas)
     options = read_options(ftz, tile_sizes, unroll_factors, index_64bit)
     roles, linking = read_roles(state, external_weights), read_linking(link, object_path, substitute)
-    entries = read_entries(source, entry, shapes, same_shape, max_supported_rank)
+    if progress:
+        progress("reading", 0, 1)
+    entries = read_entries(source, entry, shapes, same_shape, max_supported_rank, check_indices)
     request = Request(entries, roles, linking, chosen, options)
     with (
         open_caching(cache, remote_cache, chosen.compiled, options, fail_on_miss, explain_misses) as caching,

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.artifact.model import Constants
 from tensorkiln.base.families import TargetFamily
 from tensorkiln.base.signature import ArraySpec, EntrySpec, Signature
-from tensorkiln.frontend.formulas.tensor import part_type
+from tensorkiln.frontend.ops.tensor import part_type
 from tensorkiln.fusion.fuse import fuse
 from tensorkiln.ir.contents import Array
 from tensorkiln.ir.graph import Graph, Prepared, Type, Value

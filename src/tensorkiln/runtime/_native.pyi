@@ -62,6 +62,7 @@ class Caller:
         device: Device | None,
         array_type: type[Array] | None,
         loans: object,
+        has_updates: bool,
         /,
     ) -> None: ...
     def _checked(self, position: int, value: object, /) -> Any: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,6 +86,19 @@ def convert(label: str, spec: ArraySpec, value: object) -> NDArray[Any]:
         return _view(value)
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{label}: expected {spec}, but {error}") from error
+
+
+def writable(label: str, value: Any) -> NDArray[Any]:
+    """A view through which to change a NumPy array or a PyTorch tensor."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return value
+    if not hasattr(value, "data_ptr") or value.is_neg():
+        raise ArgumentError(
+            f"{label} is changed in place, so it must be a tensor or a NumPy array that can be"
+        )
+    view = _view(value.detach())
+    interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, base=view)).view(view.dtype)
 
 
 def dense(array: NDArray[Any]) -> NDArray[Any]:

@@ -44,7 +44,7 @@ class Entry(_native.Caller):
 
     def _bind(self) -> None:
         number, outline = self._number, self._program.outline
-        (signature, reads, _), (model, gpu) = outline.entries[number], self._program.load()
+        (signature, reads, _, updates), (model, gpu) = outline.entries[number], self._program.load()
         specs = (*signature.arguments, *(outline.state[x] for x in reads), *signature.results)
         results = results_type(tuple(spec.name for spec in signature.results))
         on_gpu: tuple[Any, Any, Any] = None, None, None
@@ -52,7 +52,9 @@ class Entry(_native.Caller):
             from tensorkiln.runtime.device_arrays import DeviceArray
 
             on_gpu = gpu, DeviceArray, gpu.borrowed
-        self._attach(model, self._session, number, tuple(x.dtype.numpy for x in specs), results, *on_gpu)
+        self._attach(
+            model, self._session, number, tuple(x.dtype.numpy for x in specs), results, *on_gpu, bool(updates)
+        )
 
     def _arrange(self, values: tuple[object, ...], keywords: dict[str, object] | None) -> tuple[object, ...]:
         if self._positions is None:
@@ -64,6 +66,20 @@ class Entry(_native.Caller):
         spec = self.signature.arguments[index]
         label = arguments.label(index, spec)
         return self._borrow(value, label) or arguments.convert(label, spec, value)
+
+    def _with_updates(self, values: tuple[object, ...], out: object) -> tuple[object, ...]:
+        """The whole of `out`, for an entry that changes arguments in place."""
+        signature, _, _, updates = self._program.outline.entries[self._number]
+        own = len(signature.results) - len(updates)
+        given = [None] * own if out is None else list(out) if isinstance(out, tuple | list) else [out]
+        if len(given) != own:  # The caller has said where the new values go, or is mistaken.
+            return tuple(given)
+        labels = [arguments.label(n, signature.arguments[n]) for n in updates]
+        changed = (
+            self._borrow(values[n], x) or arguments.writable(x, values[n])
+            for n, x in zip(updates, labels, strict=True)
+        )
+        return (*given, *changed)
 
     def _convert_out(self, index: int, value: object) -> object:
         if isinstance(value, np.ndarray):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from tensorkiln.base.memory import require_memory
 from tensorkiln.frontend.reading import limits
 from tensorkiln.frontend.reading.program_text import Weights
 from tensorkiln.frontend.reading.quantization import Quantization, read_quantization
+from tensorkiln.frontend.refusals import UnsupportedError
 
 # The ops that stand for the body of a function, and the attribute that names it.
 _CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -31,10 +31,6 @@ _OTHER_ELEMENT_TYPES |= {
     for dtype in DType
     if dtype.is_integer or (dtype.is_complex and not prefix)
 }
-
-
-class UnsupportedError(Exception):
-    """Why one op cannot be compiled. The translator adds which op it is, and where."""
 
 
 class TensorType(NamedTuple):
@@ -277,15 +273,11 @@ class Program:
             return TensorType(dtype, (), quantization, is_ranked=False)
         shape = tuple(size if size >= 0 else None for size in mlir.shape)
         self.has_open_sizes |= None in shape
-        if not is_within_limits(shape):
+        if not limits.is_within_limits(shape):
             return UnknownType(
                 f"{mlir} is past the limit of {limits.RANK} axes and {limits.ELEMENTS:,} elements"
             )
         return TensorType(dtype, shape, quantization)
-
-
-def is_within_limits(shape: Sequence[int | None]) -> bool:
-    return len(shape) <= limits.RANK and math.prod(size or 1 for size in shape) <= limits.ELEMENTS
 
 
 def nesting_error(name: str) -> CompileError:

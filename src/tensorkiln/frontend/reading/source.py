@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,9 +22,25 @@ from tensorkiln.frontend.reading.jax_internals import key_shape, lowering_facts
 from tensorkiln.frontend.reading.program_text import Weights, read_text
 from tensorkiln.frontend.reading.serialized_export import BYTECODE_MAGIC, may_be_export, read_export
 
+if TYPE_CHECKING:
+    from tensorkiln.frontend.ops.tensor import Tensor
+    from tensorkiln.frontend.shapes.checked_builder import CheckedBuilder
+
 _LONGEST_PATH = 4096
 _BLOCK_BYTES = 1 << 20
+_ZIP_MAGIC = b"PK\3\4"
 _LARGE_BYTES = 32 << 20
+
+
+class Model(Protocol):
+    """What a front end that reads no MLIR makes of its source."""
+
+    arguments: Sequence[ArraySpec]
+    held: Sequence[ArraySpec]  # Of each of the source's constants.
+    result_names: Sequence[str | None]  # Once it is translated.
+
+    def translate(self, builder: CheckedBuilder, arguments: list[Tensor], held: list[Tensor]) -> list[Tensor]:
+        """It may be called again and again, as more is learnt of the sizes. Raises `RefusalsError`."""
 
 
 class Held(NamedTuple):
@@ -42,16 +58,16 @@ class Source:
     name: str = field(compare=False)  # For messages only.
     unused: tuple[tuple[int, ArraySpec], ...] = ()  # Arguments that the module dropped, by position.
     platform: int | None = None  # The platform index to pick in a multi-platform export.
-    constants: tuple[bytes, ...] = field(default=(), repr=False)  # The values of the leading arguments.
+    constants: tuple[bytes | memoryview, ...] = field(default=(), repr=False)  # Of the leading arguments.
     is_from_jax: bool = field(default=False, compare=False)  # Made in this process, so not damaged.
     is_hosted: bool = False  # It will run only in this process, and so may call Python and foreign handlers.
     folder: str = field(default="", compare=False)  # What the paths of its objects are relative to.
     weights: Weights = field(default_factory=dict, repr=False)  # Those that were taken out of the text.
     held: tuple[Held, ...] = ()  # What each of `constants` is, if that is known.
     changes: tuple[str, ...] = ()  # The last results are new values of the held arrays of these names.
-    result_names: tuple[str, ...] | None = (
-        None  # As JAX spells them, if the module's own are not the source's.
-    )
+    updates: tuple[str, ...] = ()  # Those before them are new values of the arguments of these names.
+    # If it is no MLIR, `data` only identifies it, and its constants may be views of the caller's arrays.
+    model: Model | None = field(default=None, compare=False, repr=False)
     # If any is unused: for each argument, which of the function's it lies in, and where within that.
     paths: tuple[tuple[int | str, str], ...] = ()
 
@@ -66,7 +82,7 @@ class Source:
 
     @property
     def may_list_objects(self) -> bool:
-        return b".objects" in self.data
+        return self.model is None and b".objects" in self.data
 
     def take_data(self) -> bytes:
         """A large source lets go of its data, to make room for the module, and so is parsed only once."""
@@ -79,7 +95,7 @@ class Source:
     def digest(self) -> str:
         """Equal for sources that import as the same Graph."""
         parts = self.parts
-        names = list(self.weights), self.held, self.changes, self.result_names, self.paths
+        names = list(self.weights), self.held, self.changes, self.updates, self.paths
         facts = self.unused, self.platform, self.is_hosted, names, [len(part) for part in parts]
         digest = hashlib.sha256(repr(facts).encode())
         for part in parts:
@@ -112,13 +128,15 @@ def read_source(source: object) -> Source:
     if hasattr(source, "compiler_ir"):
         return _from_lowered(source)
     if hasattr(source, "graph_signature"):
-        return _from_pytorch(source)
+        return _from_pytorch(source, "<PyTorch program>")
+    if hasattr(source, "opset_import"):
+        return _from_onnx(source, "<ONNX model>")
     hint = "; call `.lower(*arguments)` on it first" if hasattr(source, "lower") else ""
     if hasattr(source, "state_dict"):
         hint = "; pass `torch.export.export(module, example_arguments)`"
     raise CompileError(
         f"cannot compile a {type(source).__name__}: expected program text, a path, bytes, "
-        f"a JAX Lowered or Exported, or a PyTorch ExportedProgram{hint}"
+        f"a JAX Lowered or Exported, a PyTorch ExportedProgram or an ONNX ModelProto{hint}"
     )
 
 
@@ -131,6 +149,11 @@ def _is_path(text: str) -> bool:
 def _from_file(path: str) -> Source:
     try:
         with open(path, "rb") as file:
+            start = file.peek(len(_ZIP_MAGIC))
+            if start.startswith(_ZIP_MAGIC) and file.seekable():
+                return _from_pytorch(path, path)
+            if path.lower().endswith(".onnx") or _is_onnx(start):
+                return _from_onnx(file.read(), path, os.path.dirname(path))
             return replace(read_stream(file, path), folder=os.path.dirname(path))
     except (OSError, ValueError) as error:
         raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -152,7 +175,11 @@ def _blocks(file: BinaryIO, name: str) -> Iterator[bytes]:
 
 def _from_blocks(blocks: Iterator[bytes], name: str) -> Source:
     start = next(blocks, b"")
-    if not start.startswith(BYTECODE_MAGIC) and not may_be_export(start):
+    if (
+        not start.startswith((BYTECODE_MAGIC, _ZIP_MAGIC))
+        and not may_be_export(start)
+        and not _is_onnx(start)
+    ):
         return _from_text(start, blocks, name)
     whole = io.BytesIO()
     whole.write(start)
@@ -163,6 +190,10 @@ def _from_blocks(blocks: Iterator[bytes], name: str) -> Source:
 def _from_bytes(data: bytes | bytearray, name: str) -> Source:
     if data.startswith(BYTECODE_MAGIC):
         return Source(bytes(data), name)
+    if data.startswith(_ZIP_MAGIC):
+        return _from_pytorch(data, name)
+    if _is_onnx(data):
+        return _from_onnx(bytes(data), name)
     if export := read_export(data, name):
         unused = _unused(export.arguments, export.kept)
         return Source(
@@ -170,6 +201,11 @@ def _from_bytes(data: bytes | bytearray, name: str) -> Source:
         )
     blocks = (bytes(data[at : at + _BLOCK_BYTES]) for at in range(0, len(data), _BLOCK_BYTES))
     return _from_text(next(blocks, b""), blocks, name)
+
+
+def _is_onnx(start: bytes | bytearray) -> bool:
+    """A protobuf that starts with a small `ir_version`, and then another field."""
+    return len(start) > 2 and start[0] == 8 and 0 < start[1] < 64 and start[2] >= 16
 
 
 def _from_text(start: bytes, rest: Iterable[bytes], name: str) -> Source:
@@ -208,21 +244,22 @@ def _paths(tree: Any) -> tuple[tuple[int | str, str], ...]:
     )
 
 
-def _from_pytorch(program: Any) -> Source:
-    if importlib.util.find_spec("jax") is None:
-        raise CompileError(lacking("compiling a PyTorch program", "JAX", "torch"))
-    from tensorkiln.frontend.pytorch.exporting import NAME, export_to_jax
+def _from_pytorch(program: Any, name: str) -> Source:
+    """`program` may be a `.pt2` file's bytes or path."""
+    if importlib.util.find_spec("torch") is None:
+        raise CompileError(lacking(f"compiling {name}", "PyTorch", "torch"))
+    from tensorkiln.frontend.pytorch.exports import read_export
 
-    exported, arrays, changes, result_names = export_to_jax(program)
-    return Source(
-        bytes(exported.mlir_module_serialized),
-        NAME,
-        constants=tuple(data for data, _, _ in arrays),
-        is_from_jax=True,
-        held=tuple(Held(names, is_weight) for _, names, is_weight in arrays),
-        changes=changes,
-        result_names=result_names,
-    )
+    return read_export(program, name)
+
+
+def _from_onnx(model: Any, name: str, folder: str | None = None) -> Source:
+    """`model` may be a file's bytes. Without a folder, it can have no external data."""
+    if importlib.util.find_spec("onnx") is None:
+        raise CompileError(lacking(f"compiling {name}", "onnx", "onnx"))
+    from tensorkiln.frontend.onnx.reading import read_onnx
+
+    return read_onnx(model, name, folder)
 
 
 def _from_lowered(lowered: Any) -> Source:

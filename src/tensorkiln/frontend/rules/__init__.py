@@ -7,7 +7,6 @@ from tensorkiln.frontend.rules import (
     convolutions,
     devices,
     elementwise,
-    fourier,
     indexing,
     linear_algebra,
     movement,
@@ -22,7 +21,7 @@ from tensorkiln.frontend.rules import (
 from tensorkiln.frontend.translator import Rule
 
 _FAMILIES = (
-    *(bits, chlo, control, convolutions, devices, elementwise, fourier, indexing, linear_algebra, movement),
+    *(bits, chlo, control, convolutions, devices, elementwise, indexing, linear_algebra, movement),
     *(normalization, products, quantized, random_bits, random_samples, reductions, tensorflow),
 )
 

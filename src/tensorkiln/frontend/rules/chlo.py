@@ -9,20 +9,14 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from tensorkiln.base.dtypes import DType, signed, unsigned
-from tensorkiln.frontend.formulas import complex_math, gamma
-from tensorkiln.frontend.formulas.loops import read_at, repeat, write_at
-from tensorkiln.frontend.formulas.tensor import (
-    Tensor,
-    common_shape,
-    complex_from,
-    full,
-    part_type,
-    stack,
-    where,
-)
+from tensorkiln.frontend.ops import bits, complex_math, gamma
+from tensorkiln.frontend.ops.arithmetic import compute
+from tensorkiln.frontend.ops.loops import read_at, repeat, write_at
+from tensorkiln.frontend.ops.tensor import Tensor, common_shape, complex_from, full, part_type, stack, where
 from tensorkiln.frontend.reading.parser import run_passes
-from tensorkiln.frontend.reading.program import Function, Instruction, Program, UnsupportedError
-from tensorkiln.frontend.rules.elementwise import compute, opcode_rule, vectorize
+from tensorkiln.frontend.reading.program import Function, Instruction, Program
+from tensorkiln.frontend.refusals import UnsupportedError
+from tensorkiln.frontend.rules.elementwise import opcode_rule, vectorize
 from tensorkiln.frontend.translator import Rule, Rules, Translator
 from tensorkiln.ir.opcodes import OPCODES
 from tensorkiln.ir.scalar import from_bits
@@ -137,12 +131,7 @@ def constant_like(translator: Translator, op: Instruction, x: Tensor) -> Tensor:
 
 @RULES.add(*_spellings("next_after"))
 def next_after(translator: Translator, op: Instruction, x: Tensor, toward: Tensor) -> Tensor:
-    word = unsigned(x.dtype.bits)
-    bits, start, goal = x.bitcast(word), x.widened(), toward.widened()
-    least = (toward.bitcast(word) & 1 << word.bits - 1) | 1
-    stepped = where(start.equal(0), least, where((start < goal).equal(start > 0), bits + 1, bits - 1))
-    is_ordered = (start < goal) | (start > goal)
-    return where(is_ordered, stepped.bitcast(x.dtype), where(start.unequal(start), x, toward))
+    return bits.next_after(x, toward)
 
 
 @RULES.add(*_spellings("mulhi"))

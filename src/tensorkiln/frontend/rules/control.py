@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, flatten, full, regroup
-from tensorkiln.frontend.reading.program import Block, Instruction, UnsupportedError
+from tensorkiln.frontend.ops.tensor import Item, Tensor, flatten, full, regroup
+from tensorkiln.frontend.reading.program import Block, Instruction
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.rules import effects, host_calls, random_samples
 from tensorkiln.frontend.rules.externs import KIND, call_extern
 from tensorkiln.frontend.rules.lapack import is_better_left_to_lapack

@@ -1,26 +1,18 @@
-"""Convolutions, as a `Dot` of windows with the channels last."""
+"""StableHLO's convolutions, with their axes in any order."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
-
 from jaxlib.mlir.dialects import stablehlo
 
-from tensorkiln.frontend.formulas.tensor import Tensor, full, stack, where
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
-from tensorkiln.frontend.rules.products import contract
-from tensorkiln.frontend.rules.reductions import Window, read_padding
+from tensorkiln.frontend.ops.convolutions import convolve
+from tensorkiln.frontend.ops.tensor import Tensor
+from tensorkiln.frontend.ops.windows import Window
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError
+from tensorkiln.frontend.rules.reductions import read_padding
 from tensorkiln.frontend.translator import Rules, Translator
-from tensorkiln.ir.index import Index, ceil_divide, maximum
 
 RULES = Rules()
-
-_MOST_PHASES = 16  # Each is a kernel to compile.
 
 
 @RULES.add("convolution", "dynamic_conv")
@@ -46,7 +38,8 @@ def convolution(
     window = Window(
         [1, *kernel.shape[:-2], 1], steps, base_dilations, dilations, [0, *lows, 0], [0, *highs, 0]
     )
-    result = _by_phases(x, kernel, window, partial(_convolve, op))
+    groups = op.value("feature_group_count"), op.value("batch_group_count")
+    result = convolve(x, kernel, window, op.dtype, *groups)
     layout = [
         numbers.output_batch_dimension,
         *numbers.output_spatial_dimensions,
@@ -63,119 +56,3 @@ def _for_each_axis(op: Instruction, name: str, count: int, least: int) -> list[i
             f"{name} is {values}, but needs a value of at least {least} for each spatial axis"
         )
     return values
-
-
-def _convolve(op: Instruction, x: Tensor, kernel: Tensor, window: Window) -> Tensor:
-    """The result of the `Dot` is [batch, spatial..., (group,) output feature]."""
-    *taps, inputs, outputs = kernel.shape
-    spatial, windows = len(taps), window.over(x, full(x.builder, (), 0, x.dtype))
-    batch, places = x.shape[0], windows.shape[1 : spatial + 1]
-
-    feature_groups, batch_groups = op.value("feature_group_count"), op.value("batch_group_count")
-    groups = feature_groups * batch_groups
-    rank = spatial + 2 + (groups > 1)
-    place_labels, group_label = range(spatial + 1), spatial + 1
-    tap_labels, input_label = range(rank, rank + spatial), rank + spatial
-    if feature_groups > 1:
-        windows = windows.reshape([batch, *places, groups, inputs, *taps])
-        labels = [*place_labels, group_label, input_label, *tap_labels]
-    elif batch_groups > 1:
-        batch //= groups
-        windows = windows.reshape([groups, batch, *places, inputs, *taps])
-        labels = [group_label, *place_labels, input_label, *tap_labels]
-    else:
-        windows = windows.reshape([batch, *places, inputs, *taps])
-        labels = [*place_labels, input_label, *tap_labels]
-    if groups > 1:
-        kernel = kernel.reshape([*taps, inputs, groups, outputs // groups])
-    kernel_labels = [*tap_labels, input_label, *range(spatial + 1, rank)]
-    return contract(windows, kernel, labels, kernel_labels, rank, op.dtype).reshape([batch, *places, outputs])
-
-
-class _Phase(NamedTuple):
-    """Along one axis, every `period`-th result: the taps that meet real elements there, and which."""
-
-    first_tap: int
-    taps: int
-    first_element: int  # Of the first result. It may lie in the padding.
-
-
-def _by_phases(
-    x: Tensor, kernel: Tensor, window: Window, convolve: Callable[[Tensor, Tensor, Window], Tensor]
-) -> Tensor:
-    """A dilated input is mostly holes. Results that meet it at the same taps are a convolution with none."""
-    phases = {axis: found for axis in range(1, x.rank - 1) if (found := _phases(x, window, axis))}
-    if not 1 < math.prod(map(len, phases.values())) <= _MOST_PHASES:
-        return convolve(x, kernel, window)
-    lengths: dict[int, Index] = {}
-    counts: dict[int, Index] = {}
-    lows: list[Index] = [0] * x.rank
-    highs = lows.copy()
-    for axis, own in phases.items():
-        dilated = (x.shape[axis] - 1) * len(own) + 1 + window.lows[axis] + window.highs[axis]
-        lengths[axis] = maximum(dilated - window.sizes[axis] + 1, 0)
-        counts[axis] = ceil_divide(lengths[axis], len(own))
-        lows[axis] = -min(phase.first_element for phase in own)
-        highs[axis] = counts[axis] + max(x.first_element + x.taps for x in own) - 1 - x.shape[axis]
-    zero = x.builder.full((), 0, x.value.dtype)
-    padded = x.map(lambda part: x.builder.pad(part, zero, lows, highs))
-
-    def without_holes(amounts: list[Index], plain: int) -> list[Index]:
-        return [plain if axis in phases else amount for axis, amount in enumerate(amounts)]
-
-    parts = []
-    for chosen in itertools.product(*phases.values()):
-        elements, taps = padded, kernel
-        for axis, phase in zip(phases, chosen, strict=True):
-            start = phase.first_element + lows[axis]
-            elements = elements.slice(axis, start, start + counts[axis] + phase.taps - 1)
-            taps = taps.slice(axis - 1, phase.first_tap, window.sizes[axis], len(phases[axis]))
-        own_window = replace(
-            window,
-            sizes=[1, *taps.shape[:-2], 1],
-            base_dilations=[1 if axis in phases else n for axis, n in enumerate(window.base_dilations)],
-            lows=without_holes(list(window.lows), 0),
-            highs=without_holes(list(window.highs), 0),
-        )
-        parts.append(convolve(elements, taps, own_window))
-        if kernel.value.dtype.is_float and parts[-1].value.dtype.is_float:
-            used = {
-                axis - 1: (x.first_tap, len(phases[axis])) for axis, x in zip(phases, chosen, strict=True)
-            }
-            parts[-1] = _with_holes(parts[-1], kernel, used)
-    for axis in reversed(phases):
-        period, shape = len(phases[axis]), parts[0].shape
-        woven = (*shape[:axis], shape[axis] * period, *shape[axis + 1 :])
-        groups = (parts[start : start + period] for start in range(0, len(parts), period))
-        parts = [stack(group, axis + 1).reshape(woven).slice(axis, 0, lengths[axis]) for group in groups]
-    return parts[0]
-
-
-def _with_holes(sums: Tensor, kernel: Tensor, used: dict[int, tuple[int, int]]) -> Tensor:
-    """A hole's zero times a weight that is not finite is NaN. `used` has the first tap and step by axis."""
-    is_wild = (kernel.widened() * 0).unequal(0).fold("or", 0, [-2])
-    meets_hole = is_wild.like(0)
-    for axis, (first, step) in used.items():
-        meets_hole |= is_wild.iota(axis).apply("rem", step).unequal(first)
-    is_spoiled = (is_wild & meets_hole).fold("or", 0, range(is_wild.rank - 1))
-    return where(is_spoiled, (sums.widened().like(0) * math.nan).to(sums.dtype), sums)
-
-
-def _phases(x: Tensor, window: Window, axis: int) -> list[_Phase] | None:
-    period, taps, low = window.base_dilations[axis], window.sizes[axis], window.lows[axis]
-    if period == 1 or window.steps[axis] != 1 or window.dilations[axis] != 1:
-        return None
-    sizes = x.shape[axis], window.highs[axis]
-    if not (isinstance(taps, int) and isinstance(low, int) and all(isinstance(size, int) for size in sizes)):
-        return None
-    if (
-        taps < period
-        or x.shape[axis] == 0
-        or maximum((x.shape[axis] - 1) * period + low + sizes[1] - taps + 2, 0) == 0
-    ):
-        return None
-    firsts = [(low - phase) % period for phase in range(period)]
-    return [
-        _Phase(first, -((first - taps) // period), (phase + first - low) // period)
-        for phase, first in enumerate(firsts)
-    ]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir import ir
 
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, full
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.frontend.ops.tensor import Item, Tensor, full
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Rules, Translator
 
 RULES = Rules()

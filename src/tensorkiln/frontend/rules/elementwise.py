@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tensorkiln.base.dtypes import DType, signed
-from tensorkiln.frontend.formulas import complex_math
-from tensorkiln.frontend.formulas.loops import read_at, repeat, write_at
-from tensorkiln.frontend.formulas.tensor import Tensor, complex_from, flatten, full, regroup
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.base.dtypes import DType
+from tensorkiln.frontend.ops import complex_math
+from tensorkiln.frontend.ops.arithmetic import compute
+from tensorkiln.frontend.ops.bits import total_order_key
+from tensorkiln.frontend.ops.loops import read_at, repeat, write_at
+from tensorkiln.frontend.ops.tensor import Tensor, complex_from, flatten, full, regroup
+from tensorkiln.frontend.reading.program import Instruction
 from tensorkiln.frontend.translator import Rule, Rules, Translator
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Type, Value
@@ -44,31 +46,11 @@ OPCODES: dict[str, Opcode] = {
 }
 
 
-def compute(opcode: Opcode, *operands: Tensor) -> Tensor:
-    first = operands[0]
-    if not first.is_complex:
-        return Tensor(first.builder, first.builder.apply(opcode, *(x.parts[0] for x in operands)))
-    if opcode not in complex_math.FUNCTIONS:
-        raise UnsupportedError("it is not defined for complex numbers")
-    return complex_math.FUNCTIONS[opcode](*operands)
-
-
 def opcode_rule(opcode: Opcode) -> Rule:
     return lambda translator, op, *operands: compute(opcode, *operands)
 
 
 RULES.update({f"stablehlo.{name}": opcode_rule(opcode) for name, opcode in OPCODES.items()})
-
-
-def total_order_key(x: Tensor) -> Tensor:
-    """Integers that order as the floats do in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., +NaN."""
-    x = x.widened() if x.dtype.bits < 16 else x
-    return flip_negatives(x.bitcast(signed(x.dtype.bits)))
-
-
-def flip_negatives(bits: Tensor) -> Tensor:
-    """Between sign-and-magnitude and two's complement order, either way."""
-    return bits ^ ((bits >> bits.dtype.bits - 1) & bits.dtype.limits[1])
 
 
 @RULES.add("compare")

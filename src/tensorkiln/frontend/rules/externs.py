@@ -10,9 +10,10 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from tensorkiln.base.targets import MOST_BLOCK_THREADS, MOST_BLOCKS, MOST_SHARED_BYTES
-from tensorkiln.frontend.formulas.tensor import Tensor, deinterleave, interleave, part_type
+from tensorkiln.frontend.ops.tensor import Tensor, deinterleave, interleave, part_type
 from tensorkiln.frontend.reading.parser import describe_location
-from tensorkiln.frontend.reading.program import Instruction, TensorType, UnsupportedError
+from tensorkiln.frontend.reading.program import Instruction, TensorType
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Translator
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.externs import Callee, Extern, ExternKind, Geometry

@@ -13,11 +13,12 @@ from jaxlib.mlir.dialects import stablehlo
 
 from tensorkiln.base import hosting
 from tensorkiln.base.dtypes import BY_MLIR_NAME, DType
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, deinterleave, interleave, part_type
+from tensorkiln.frontend.ops.tensor import Item, Tensor, deinterleave, interleave, part_type
 from tensorkiln.frontend.reading.jaxlib_internals import foreign_handlers
-from tensorkiln.frontend.reading.program import Instruction, TensorType, UnsupportedError
+from tensorkiln.frontend.reading.program import Instruction, TensorType
+from tensorkiln.frontend.refusals import UnsupportedError, fixed
 from tensorkiln.frontend.rules import effects
-from tensorkiln.frontend.translator import Translator, fixed
+from tensorkiln.frontend.translator import Translator
 from tensorkiln.ir import graph as g
 
 _TYPED_INTERFACE = 4  # Of `api_version`.

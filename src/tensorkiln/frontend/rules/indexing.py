@@ -8,10 +8,11 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Tensor, flatten, full, regroup
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.frontend.ops.tensor import Tensor, flatten, full, regroup
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError, fixed
 from tensorkiln.frontend.shapes.size_arithmetic import operands_of
-from tensorkiln.frontend.translator import Rules, Translator, fixed
+from tensorkiln.frontend.translator import Rules, Translator
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.index import Index, Shape, bounds
 

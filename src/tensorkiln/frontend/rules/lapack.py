@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln.frontend.formulas.tensor import Item, Tensor
+from tensorkiln.frontend.ops.tensor import Item, Tensor
 from tensorkiln.frontend.reading.program import Instruction
 from tensorkiln.frontend.translator import Translator
 

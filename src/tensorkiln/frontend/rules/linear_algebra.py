@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.linalg import jacobi, lu, qr, triangular, tridiagonal
-from tensorkiln.frontend.formulas.linalg import matrices as m
-from tensorkiln.frontend.formulas.linalg.eig import eig
-from tensorkiln.frontend.formulas.linalg.hessenberg import hessenberg
-from tensorkiln.frontend.formulas.linalg.schur import schur
-from tensorkiln.frontend.formulas.tensor import Tensor, full, where
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.frontend.ops.linalg import jacobi, lu, qr, triangular, tridiagonal
+from tensorkiln.frontend.ops.linalg import matrices as m
+from tensorkiln.frontend.ops.linalg.eig import eig
+from tensorkiln.frontend.ops.linalg.hessenberg import hessenberg
+from tensorkiln.frontend.ops.linalg.schur import schur
+from tensorkiln.frontend.ops.tensor import Tensor, full, where
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Rule, Rules, Translator
 from tensorkiln.ir.index import Index, minimum, product
 

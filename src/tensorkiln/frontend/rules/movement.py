@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.constants import from_array, read_constant
-from tensorkiln.frontend.formulas.tensor import Tensor, concatenate, deinterleave, interleave, part_type
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
-from tensorkiln.frontend.rules.bits import reinterpret
-from tensorkiln.frontend.translator import Rules, Translator, fixed
-from tensorkiln.ir.index import Index, Shape, product
+from tensorkiln.frontend.constants import read_constant
+from tensorkiln.frontend.ops.bits import reinterpret
+from tensorkiln.frontend.ops.movement import pad_with
+from tensorkiln.frontend.ops.tensor import (
+    Tensor,
+    concatenate,
+    deinterleave,
+    from_array,
+    interleave,
+    part_type,
+)
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError, fixed
+from tensorkiln.frontend.translator import Rules, Translator
+from tensorkiln.ir.index import Shape, product
 
 RULES = Rules()
 
@@ -141,13 +148,6 @@ def static_slice(translator: Translator, op: Instruction, x: Tensor) -> Tensor:
 @RULES.add("concatenate")
 def join(translator: Translator, op: Instruction, *xs: Tensor) -> Tensor:
     return concatenate(xs, op.value("dimension"))
-
-
-def pad_with(
-    x: Tensor, fill: Tensor, lows: Sequence[Index], highs: Sequence[Index], interiors: Sequence[int]
-) -> Tensor:
-    pairs = zip(x.parts, fill.parts, strict=True)
-    return Tensor(x.builder, *(x.builder.pad(part, value, lows, highs, interiors) for part, value in pairs))
 
 
 @RULES.add("pad")

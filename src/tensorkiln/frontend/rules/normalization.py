@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Tensor
+from tensorkiln.frontend.ops.tensor import Tensor
 from tensorkiln.frontend.reading.program import Instruction
 from tensorkiln.frontend.translator import Rules, Translator
 from tensorkiln.ir.index import product

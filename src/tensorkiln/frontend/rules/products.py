@@ -1,4 +1,4 @@
-"""Matrix products, which all become one `Dot`."""
+"""Matrix products, and the Fourier transform."""
 
 from __future__ import annotations
 
@@ -7,73 +7,16 @@ from typing import Any
 
 from jaxlib.mlir.dialects import chlo, stablehlo
 
-from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Tensor, dot, full, part_type, where
-from tensorkiln.frontend.reading.program import Instruction, UnsupportedError
+from tensorkiln.frontend.ops.fourier import fft
+from tensorkiln.frontend.ops.products import contract
+from tensorkiln.frontend.ops.tensor import Tensor, full, where
+from tensorkiln.frontend.reading.program import Instruction
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Rules, Translator
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.index import Index, estimate, product
+from tensorkiln.ir.index import Index
 
 RULES = Rules()
-
-_MOST_PIECES = 16  # Each takes as much memory as the result.
-_LEAST_ROWS = 4  # With fewer on either side, converting costs more than it saves.
-
-
-def promote(left: Tensor, right: Tensor, result: DType) -> tuple[Tensor, Tensor]:
-    """The operands in the type that their products are summed in: no narrower than any of the three."""
-    dtypes = [part_type(result), left.value.dtype, right.value.dtype]
-    if any(dtype.is_float for dtype in dtypes):
-        working = DType.F64 if DType.F64 in dtypes else DType.F32
-    else:
-        working = max(dtypes, key=lambda dtype: dtype.bits)
-        working = working if working.bits >= 8 else DType.I32
-    convert = left.builder.convert
-    return left.map(lambda part: convert(part, working)), right.map(lambda part: convert(part, working))
-
-
-def contract(
-    left: Tensor,
-    right: Tensor,
-    left_labels: Sequence[int],
-    right_labels: Sequence[int],
-    rank: int,
-    dtype: DType,
-) -> Tensor:
-    if left.dtype.is_integer and right.dtype.is_integer and dtype.is_integer:
-        exact = _integers_as_floats(left, right, left_labels, right_labels, rank)
-        if exact is not None:
-            return exact.to(dtype)
-    return dot(*promote(left, right, dtype), left_labels, right_labels, rank).to(dtype)
-
-
-def _integers_as_floats(
-    left: Tensor, right: Tensor, left_labels: Sequence[int], right_labels: Sequence[int], rank: int
-) -> Tensor | None:
-    """Floats multiply and add faster, and are exact up to 2^24. A longer sum is cut into such pieces."""
-    summed = [axis for axis, label in enumerate(left_labels) if label >= rank]
-    if len(summed) != 1 or max(left.dtype.bits, right.dtype.bits) > 8:
-        return None
-    depth, longest = left.shape[summed[0]], (1 << 24) // (_magnitude(left.dtype) * _magnitude(right.dtype))
-    if not isinstance(depth, int) or not 0 < depth <= _MOST_PIECES * longest:
-        return None
-    if min(estimate(product(x.shape)) for x in (left, right)) < _LEAST_ROWS * depth:
-        return None
-    pieces = -(-depth // longest)
-    length = -(-depth // pieces)
-
-    def cut(x: Tensor, labels: Sequence[int]) -> tuple[Tensor, list[int]]:
-        axis, later = labels.index(left_labels[summed[0]]), [label + 1 for label in labels]
-        x = x.pad(axis, 0, pieces * length - depth)
-        x = x.reshape([*x.shape[:axis], pieces, length, *x.shape[axis + 1 :]])
-        return x.to(DType.F32), [*later[:axis], 0, *later[axis:]]
-
-    (left, left_cut), (right, right_cut) = cut(left, left_labels), cut(right, right_labels)
-    return dot(left, right, left_cut, right_cut, rank + 1).to(DType.I32).sum(0)
-
-
-def _magnitude(dtype: DType) -> int:
-    return max(map(abs, dtype.limits))
 
 
 def _labels(
@@ -181,3 +124,8 @@ def einsum(translator: Translator, op: Instruction, *xs: Tensor) -> Tensor:
     letters = list(dict.fromkeys(output + terms[0]))
     left_labels, right_labels = ([letters.index(letter) for letter in term] for term in terms)
     return contract(operands[0], operands[1], left_labels, right_labels, len(output), op.dtype)
+
+
+@RULES.add("fft")
+def fourier_transform(translator: Translator, op: Instruction, x: Tensor) -> Tensor:
+    return fft(x, op.choice("fft_type"), op.integers("fft_length"))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.constants import from_array
-from tensorkiln.frontend.formulas.tensor import Item, Tensor
-from tensorkiln.frontend.reading.program import QUANTIZED, Instruction, TensorType, UnsupportedError
+from tensorkiln.frontend.ops.tensor import Item, Tensor, from_array
+from tensorkiln.frontend.reading.program import QUANTIZED, Instruction, TensorType
 from tensorkiln.frontend.reading.quantization import Quantization
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Rules, Translator
 
 RULES = Rules()

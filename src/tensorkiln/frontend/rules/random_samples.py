@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Tensor, full, stack, where
+from tensorkiln.frontend.ops.random_bits import fraction_of, wide_bits
+from tensorkiln.frontend.ops.tensor import Tensor, full, stack, where
 from tensorkiln.frontend.reading.program import Instruction, Program
-from tensorkiln.frontend.rules.random_bits import wide_bits
 from tensorkiln.frontend.translator import Rules, Translator
 from tensorkiln.ir.index import Shape
 
@@ -46,12 +46,6 @@ def draw(translator: Translator, shape: Shape) -> Tensor:
     return wide_bits(start.like(0) if key is None else key, start, shape)
 
 
-def _fraction(bits: Tensor, dtype: DType) -> Tensor:
-    """Uniform in [0, 1)."""
-    digits = 53 if dtype is DType.F64 else 24
-    return (bits >> 64 - digits).to(dtype) * 2.0**-digits
-
-
 @RULES.add("rng")
 def rng(translator: Translator, op: Instruction, first: Tensor, second: Tensor, sizes: Tensor) -> Tensor:
     shape = tuple(translator.indices(sizes))
@@ -59,9 +53,9 @@ def rng(translator: Translator, op: Instruction, first: Tensor, second: Tensor, 
     if not op.dtype.is_float:
         a, b = (x.to(DType.I64).bitcast(DType.U64) for x in (a, b))
         return (a + bits.apply("rem", (b - a).apply("max", 1))).to(op.dtype)
-    fraction = _fraction(bits, a.dtype)
+    fraction = fraction_of(bits, a.dtype)
     if op.choice("rng_distribution") == "NORMAL":  # Box and Muller's transform.
-        angle = 2 * math.pi * _fraction(draw(translator, shape), a.dtype)
+        angle = 2 * math.pi * fraction_of(draw(translator, shape), a.dtype)
         return (a + b * (-2 * (1 - fraction).apply("log")).apply("sqrt") * angle.apply("cos")).to(op.dtype)
     samples = (a * (1 - fraction) + b * fraction).to(op.dtype)
     return where((samples.widened() >= a) & (samples.widened() < b), samples, first)  # Despite rounding.

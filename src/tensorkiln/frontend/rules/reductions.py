@@ -3,52 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.formulas.tensor import Tensor, flatten, full, regroup, where
+from tensorkiln.frontend.ops.sorting import top_k
+from tensorkiln.frontend.ops.tensor import Tensor, flatten, full, regroup, where
+from tensorkiln.frontend.ops.windows import Window
 from tensorkiln.frontend.reading.program import Block, Instruction
-from tensorkiln.frontend.rules.elementwise import flip_negatives, total_order_key
-from tensorkiln.frontend.rules.movement import pad_with
-from tensorkiln.frontend.translator import Rules, Translator, fixed
+from tensorkiln.frontend.refusals import fixed
+from tensorkiln.frontend.translator import Rules, Translator
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.index import Index, bounds
-from tensorkiln.ir.opcodes import Comparison
 from tensorkiln.ir.scalar import from_bits
 
 RULES = Rules()
 
 _IDENTITIES = {"stablehlo.add": 0, "stablehlo.multiply": 1, "stablehlo.xor": 0}
-
-
-@dataclass(frozen=True)
-class Window:
-    sizes: Sequence[Index]
-    steps: Sequence[int]
-    base_dilations: Sequence[int]
-    dilations: Sequence[int]
-    lows: Sequence[Index]
-    highs: Sequence[Index]
-
-    def over(self, x: Tensor, fill: Tensor) -> Tensor:
-        """Axes for the window's place, then axes for the place within it."""
-        padded = pad_with(x, fill, self.lows, self.highs, [step - 1 for step in self.base_dilations])
-        return padded.map(lambda part: x.builder.windows(part, self.sizes, self.steps, self.dilations))
-
-    def running_axis(self, shape: Sequence[Index]) -> tuple[int, bool] | None:
-        """The axis and whether it is reversed, if the windows are all the prefixes or suffixes along one."""
-        spans = zip(self.sizes, self.lows, self.highs, strict=True)
-        axes = [axis for axis, span in enumerate(spans) if span != (1, 0, 0)]
-        if len(axes) != 1 or any(step != 1 for step in (*self.steps, *self.base_dilations, *self.dilations)):
-            return None
-        axis = axes[0]
-        edges, reach = (self.lows[axis], self.highs[axis]), shape[axis] - 1
-        is_running = self.sizes[axis] == shape[axis] and edges in ((reach, 0), (0, reach))
-        return (axis, edges[0] == 0) if is_running else None
 
 
 def read_padding(op: Instruction, rank: int) -> tuple[list[Index], list[Index]]:
@@ -154,23 +127,9 @@ def sort(translator: Translator, op: Instruction, *xs: Tensor) -> list[Any]:
     return regroup(xs, translator.builder.sort(flatten(xs), op.value("dimension", -1) % xs[0].rank, is_less))
 
 
-def top_k(translator: Translator, x: Tensor, count: Index, before: Comparison = "gt") -> list[Tensor]:
-    """The greatest elements along the last axis and their positions. Of equals, the earlier comes first."""
-    builder = translator.builder
-    translator.sizes.require_at_most(0, count)
-    translator.sizes.require_at_most(count, x.shape[-1])
-    wide = x.widened()
-    keys = total_order_key(wide) if x.dtype.is_float else x
-    ordered = builder.sort(
-        flatten([keys, x.iota(-1)]), x.rank - 1, lambda a, b, *_: [builder.apply(before, a, b)]
-    )
-    keys, positions = (translator.tensor(value).slice(-1, 0, count) for value in ordered)
-    return [flip_negatives(keys).bitcast(wide.dtype).to(x.dtype) if x.dtype.is_float else keys, positions]
-
-
 @RULES.add("chlo.top_k", "mhlo.topk")
 def static_top_k(translator: Translator, op: Instruction, x: Tensor) -> list[Tensor]:
-    return top_k(translator, x, op.value("k"), "gt" if op.value("largest", True) else "lt")
+    return top_k(x, op.value("k"), "gt" if op.value("largest", True) else "lt")
 
 
 @RULES.add("composite.chlo.top_k", "@mhlo.topk", "@TopK")
@@ -178,12 +137,12 @@ def wrapped_top_k(translator: Translator, op: Instruction, x: Tensor) -> list[Te
     count = op.shape[-1]
     if count is None:
         count = (op.attribute("composite_attributes") or op.attribute("mhlo.attributes"))["k"].value
-    return top_k(translator, x, count)
+    return top_k(x, count)
 
 
 @RULES.add("@stablehlo.dynamic_top_k")
 def dynamic_top_k(translator: Translator, op: Instruction, x: Tensor, count: Tensor) -> list[Tensor]:
-    return top_k(translator, x, translator.indices(count)[0])
+    return top_k(x, translator.indices(count)[0])
 
 
 @RULES.add("@ApproxTopK", "@stablehlo.dynamic_approx_top_k")

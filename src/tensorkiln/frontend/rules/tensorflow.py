@@ -14,12 +14,13 @@ from enum import Flag, auto
 from jaxlib.mlir import ir
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.constants import from_array, read_constant
-from tensorkiln.frontend.formulas import gamma
-from tensorkiln.frontend.formulas import tensorflow_math as tf
-from tensorkiln.frontend.formulas.tensor import Item, Tensor, common_shape, complex_from, full, where
-from tensorkiln.frontend.reading.program import Instruction, TensorType, UnsupportedError
-from tensorkiln.frontend.rules.elementwise import compute
+from tensorkiln.frontend.constants import read_constant
+from tensorkiln.frontend.ops import arithmetic, gamma
+from tensorkiln.frontend.ops import tensorflow_math as tf
+from tensorkiln.frontend.ops.arithmetic import compute
+from tensorkiln.frontend.ops.tensor import Item, Tensor, common_shape, complex_from, from_array, full, where
+from tensorkiln.frontend.reading.program import Instruction, TensorType
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.translator import Rule, Rules, Translator
 from tensorkiln.ir.index import Shape
 from tensorkiln.ir.opcodes import Opcode
@@ -83,15 +84,15 @@ _TABLE = {
     "ZerosLike": _formula(1, ANY, lambda x: x.like(0)),
     "SelectV2": _Op(3, ANY, lambda translator, op, condition, x, y: where(condition, x, y), conditions=1),
     # Signs and rounding
-    "Abs": _formula(1, REAL, tf.absolute),
+    "Abs": _formula(1, REAL, arithmetic.absolute),
     "Neg": _core(1, NUMBER, "neg"),
     "Sign": _formula(1, NUMBER, tf.sign),
     "Ceil": _core(1, FLOAT, "ceil"),
     "Floor": _core(1, FLOAT, "floor"),
     "Rint": _core(1, FLOAT, "round_even"),
-    "Round": _formula(1, REAL, tf.round_to_even),
+    "Round": _formula(1, REAL, arithmetic.round_to_even),
     "IsFinite": _formula(1, FLOAT, lambda x: abs(x) < math.inf),
-    "IsInf": _formula(1, FLOAT, tf.is_infinite),
+    "IsInf": _formula(1, FLOAT, arithmetic.is_infinite),
     "IsNan": _formula(1, FLOAT, lambda x: x.unequal(x)),
     "NextAfter": _same_as(2, FLOAT, "chlo.next_after"),
     # Arithmetic
@@ -102,9 +103,9 @@ _TABLE = {
     "Mul": _core(2, NUMBER, "mul"),
     "Div": _core(2, NUMBER, "div"),
     "RealDiv": _core(2, NUMBER, "div"),
-    "TruncateDiv": _formula(2, REAL, tf.truncated_quotient),
+    "TruncateDiv": _formula(2, REAL, arithmetic.truncated_quotient),
     "FloorDiv": _formula(2, REAL, tf.floored_quotient),
-    "FloorMod": _formula(2, REAL, tf.floored_remainder),
+    "FloorMod": _formula(2, REAL, arithmetic.floored_remainder),
     "DivNoNan": _formula(2, NUMBER, lambda x, y: where(y.equal(0), 0, x / y)),
     "MulNoNan": _formula(2, NUMBER, lambda x, y: where(y.equal(0), 0, x * y)),
     "Xdivy": _formula(2, INEXACT, lambda x, y: where(x.equal(0), 0, x / y)),
@@ -166,7 +167,7 @@ _TABLE = {
     "Elu": _formula(1, FLOAT, tf.elu),
     "Selu": _formula(1, FLOAT, tf.selu),
     "Sigmoid": _core(1, INEXACT, "logistic"),
-    "Softplus": _formula(1, FLOAT, tf.softplus),
+    "Softplus": _formula(1, FLOAT, arithmetic.softplus),
     "Softsign": _formula(1, FLOAT, lambda x: x / (abs(x) + 1)),
     # Complex numbers
     "Complex": _Op(2, FLOAT, _complex),

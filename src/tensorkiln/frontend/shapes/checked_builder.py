@@ -14,9 +14,10 @@ from tensorkiln.ir.index import Index, minimum, product
 class CheckedBuilder(GraphBuilder):
     """Shapes that must agree come out identical, and no op can reach outside its operands."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, checks_indices: bool = False) -> None:
         super().__init__()
-        self._sizes = sizes
+        self.sizes = sizes
+        self.checks_indices = checks_indices  # As in `ShapeOptions`.
 
     def conform(self, x: Value, shape: Sequence[Index | None]) -> Value:
         """The same elements, with the given sizes where there are any."""
@@ -24,16 +25,16 @@ class CheckedBuilder(GraphBuilder):
         if wanted == x.shape:
             return x
         for old, new in zip(x.shape, wanted, strict=True):
-            self._sizes.require_equal(new, old)
+            self.sizes.require_equal(new, old)
         return super().emit(g.Slice((0,) * x.rank, (1,) * x.rank), [x], [Type(x.dtype, wanted)])[0]
 
     def emit(
         self, op: g.Op, operands: Sequence[Value], types: Sequence[Type], regions: Sequence[Region] = ()
     ) -> tuple[Value, ...]:
-        types = [Type(dtype, tuple(map(self._sizes.simplify, shape))) for dtype, shape in types]
+        types = [Type(dtype, tuple(map(self.sizes.simplify, shape))) for dtype, shape in types]
         for type in types:
             for size in type.shape:
-                self._sizes.require_at_most(0, size)
+                self.sizes.require_at_most(0, size)
         if types:
             operands = self._conformed(op, operands, types)
             self._check_reach(op, operands, types[0].shape)
@@ -60,7 +61,7 @@ class CheckedBuilder(GraphBuilder):
         return xs
 
     def _check_reach(self, op: g.Op, xs: Sequence[Value], shape: Sequence[Index]) -> None:
-        sizes = self._sizes
+        sizes = self.sizes
         match op:
             case g.Reshape():
                 sizes.require_equal(xs[0].size, product(shape))

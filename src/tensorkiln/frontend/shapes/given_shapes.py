@@ -10,8 +10,9 @@ from tensorkiln.base.errors import CompileError
 from tensorkiln.base.options import OpenShape
 from tensorkiln.base.signature import ArraySpec, most_open_sizes
 from tensorkiln.frontend.reading import limits
-from tensorkiln.frontend.reading.program import UnsupportedError, is_within_limits
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.shapes.sizes import Sizes
+from tensorkiln.ir.graph import Value
 from tensorkiln.ir.index import Shape
 
 
@@ -27,7 +28,7 @@ def specialize(
         given = ArraySpec(spec.dtype, shape)
         if len(declared) != len(shape) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
             raise CompileError(f"argument {position} is {spec}, so it cannot be given the shape of {given}")
-        if not is_within_limits(shape):
+        if not limits.is_within_limits(shape):
             raise CompileError(
                 f"{given} is past the limit of {limits.RANK} axes and {limits.ELEMENTS:,} elements"
             )
@@ -72,3 +73,8 @@ def require_same_shape(sizes: Sizes, shapes: Sequence[Shape], positions: Sequenc
                 sizes.require_equal(left, right)
         except (UnsupportedError, ValueError):
             raise CompileError(f"same_shape has {first} and {second}, whose shapes cannot be equal") from None
+
+
+def settled(spec: ArraySpec, parameter: Value) -> ArraySpec:
+    sizes = parameter.shape[: len(spec.shape or ())]
+    return replace(spec, shape=tuple(size if isinstance(size, int) else None for size in sizes))

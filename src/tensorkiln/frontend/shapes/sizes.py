@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.frontend.reading.program import UnsupportedError
+from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.ir import index as ix
 from tensorkiln.ir.graph import Check
 from tensorkiln.ir.index import Atom, Binary, Index, Sum, Symbol
@@ -121,3 +121,7 @@ def _only_term(index: Index) -> tuple[Atom, int, int] | None:
     if isinstance(index, Sum) and len(index.terms) == 1 and len(index.terms[0][0]) == 1:
         return index.terms[0][0][0], index.terms[0][1], index.constant
     return None
+
+
+class StaleSizesError(Exception):
+    """The arguments' sizes can now be stated more simply, so translation should start again."""

@@ -12,14 +12,7 @@ from tensorkiln.ir.scalar import Expr
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
 from tensorkiln.schedule.gpu.points import Binding, Context, Points
-from tensorkiln.schedule.gpu.spaces import (
-    BatchBody,
-    FlatAxes,
-    Team,
-    block_threads,
-    deal,
-    visit,
-)
+from tensorkiln.schedule.gpu.spaces import BatchBody, FlatAxes, Team, block_threads, deal, visit
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import replace_in_stores, written_by
 

@@ -15,13 +15,7 @@ from tensorkiln.ir.scalar import argument
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
 from tensorkiln.schedule.gpu.points import Binding, Context, Points, combine, transposed
-from tensorkiln.schedule.gpu.spaces import (
-    FlatAxes,
-    Team,
-    block_threads,
-    size_of,
-    visit,
-)
+from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, block_threads, size_of, visit
 from tensorkiln.schedule.powers import power_of_two_above, power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, written_by
 

@@ -14,12 +14,7 @@ from tensorkiln.schedule.gpu.maps import map_in_team
 from tensorkiln.schedule.gpu.points import Context, in_memory
 from tensorkiln.schedule.gpu.reductions import reduce_in_team
 from tensorkiln.schedule.gpu.regrouping import Rows, spill
-from tensorkiln.schedule.gpu.spaces import (
-    FlatAxes,
-    Team,
-    block_threads,
-    size_of,
-)
+from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, block_threads, size_of
 from tensorkiln.schedule.powers import power_of_two_above, power_of_two_below
 from tensorkiln.schedule.stages import as_reduction
 

@@ -16,14 +16,7 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Argument, Buffer, walk
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.points import Context, Points
-from tensorkiln.schedule.gpu.spaces import (
-    FlatAxes,
-    Team,
-    block_threads,
-    deal,
-    launch_points,
-    size_of,
-)
+from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, block_threads, deal, launch_points, size_of
 from tensorkiln.schedule.powers import power_of_two_above, power_of_two_below
 
 # Each takes a line's number and a position in it. An element is its keys, then its first position.

@@ -6,17 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.ir.gpu_builder import GpuBuilder
-from tensorkiln.ir.index import (
-    Binary,
-    Index,
-    Var,
-    atoms_in,
-    bounds,
-    ceil_divide,
-    minimum,
-    product,
-    unflatten,
-)
+from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, ceil_divide, minimum, product, unflatten
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.points import Binding, Context, Points, lane_of

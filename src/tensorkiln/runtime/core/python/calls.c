@@ -15,6 +15,7 @@ typedef struct {
   const tk_entry *entry;
   PyObject *dtypes; /* As the entry's specs. */
   PyObject *results_type, *device, *array_type, *loans; /* Each may be None. */
+  int has_updates;
 } Caller;
 
 typedef struct {
@@ -233,6 +234,15 @@ static PyObject *run(Call *call, PyObject *const *args, PyObject *donate, PyObje
   return results;
 }
 
+static PyObject *run_with_updates(Call *call, PyObject *const *args, PyObject *donate, PyObject *out) {
+  PyObject *values = PyTuple_New(call->frame.entry->arguments);
+  for (int64_t i = 0; values && i < call->frame.entry->arguments; i++) PyTuple_SET_ITEM(values, i, Py_NewRef(args[i]));
+  out = values ? PyObject_CallMethod((PyObject *)call->self, "_with_updates", "NO", values, out ? out : Py_None) : NULL;
+  PyObject *results = out ? run(call, args, donate, out) : NULL;
+  Py_XDECREF(out);
+  return results;
+}
+
 /* With `only` set, `args` is one value, which is checked as that argument. */
 static PyObject *in_a_frame(Caller *self, PyObject *const *args, PyObject *donate, PyObject *out, tk_profile *profile,
                             int64_t only) {
@@ -248,7 +258,7 @@ static PyObject *in_a_frame(Caller *self, PyObject *const *args, PyObject *donat
   if (status)
     results = raise_for(status);
   else if (only < 0)
-    results = run(&call, args, donate, out);
+    results = self->has_updates ? run_with_updates(&call, args, donate, out) : run(&call, args, donate, out);
   else
     results = take_argument(&call, only, *args) ? Py_NewRef(call.held[only]) : NULL;
   tk_frame_end(&call.frame);
@@ -354,15 +364,16 @@ static bool are_dtypes_of(PyObject *dtypes, const tk_entry *entry) {
 static PyObject *caller_attach(Caller *self, PyObject *args) {
   Model *model;
   Py_ssize_t number;
+  int has_updates;
   PyObject *session, *dtypes, *results_type, *device, *array_type, *loans;
-  if (!PyArg_ParseTuple(args, "O!OnO!OOOO", &ModelType, &model, &session, &number, &PyTuple_Type, &dtypes,
-                        &results_type, &device, &array_type, &loans))
+  if (!PyArg_ParseTuple(args, "O!OnO!OOOOp", &ModelType, &model, &session, &number, &PyTuple_Type, &dtypes,
+                        &results_type, &device, &array_type, &loans, &has_updates))
     return NULL;
   const tk_file *file = model->model->file;
   if ((size_t)number >= (size_t)file->entry_count || !are_dtypes_of(dtypes, &file->entries[number]))
     return PyErr_Format(LoadError, "the file is damaged: its manifest can be read in two ways");
   if (self->model) Py_RETURN_NONE; /* Another thread was quicker. */
-  self->entry = &file->entries[number];
+  self->entry = &file->entries[number], self->has_updates = has_updates;
   self->session = Py_IS_TYPE(session, &SessionType) ? (Session *)Py_NewRef(session) : NULL;
   self->dtypes = Py_NewRef(dtypes), self->results_type = Py_NewRef(results_type);
   self->device = Py_NewRef(device), self->array_type = Py_NewRef(array_type), self->loans = Py_NewRef(loans);

@@ -1,1 +1,0 @@
-"""The long tail of mathematics, written as formulas over core ops. Nothing here knows of MLIR."""

@@ -1,0 +1,1 @@
+"""The op library: the tensor operations of any source format, in terms of the Graph's few."""

@@ -1,1 +1,0 @@
-"""`torch.export` programs: each ATen op is restated in JAX, which writes the StableHLO."""
