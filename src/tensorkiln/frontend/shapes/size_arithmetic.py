@@ -16,7 +16,7 @@ from tensorkiln.ir.opcodes import Opcode
 from tensorkiln.ir.scalar import from_bits
 
 _MOST_ELEMENTS = 128  # Shapes and paddings have a few numbers for each axis.
-_UNDERSTOOD = (
+UNDERSTOOD = (
     *(g.Scalar, g.Size, g.Constant, g.Iota, g.Elementwise),
     *(g.Reshape, g.Broadcast, g.Transpose, g.Slice, g.Concatenate),
 )
@@ -38,7 +38,7 @@ class SizeArithmetic:
         pending = [root]
         while pending:
             value = pending[-1]
-            if value not in self._known and _may_be_index(value):
+            if value not in self._known and is_small(value) and self._understands(value):
                 missing = [x for x in value.operands if x not in self._known]
                 if missing:
                     pending += missing
@@ -46,6 +46,9 @@ class SizeArithmetic:
                 self._known[value] = self._compute(value)
             self._known.setdefault(pending.pop(), None)
         return None if self._known[root] is None else list(self._known[root].flat)
+
+    def _understands(self, value: Value) -> bool:
+        return not value.dtype.is_float and isinstance(value.op, UNDERSTOOD)
 
     def _compute(self, value: Value) -> Any:
         inputs = [self._known[operand] for operand in value.operands]
@@ -152,12 +155,9 @@ class SizeArithmetic:
         return quotient if opcode == "div" else a - quotient * b
 
 
-def _may_be_index(value: Value) -> bool:
+def is_small(value: Value) -> bool:
     size = value.size
-    is_small = (
-        isinstance(size, int) and size <= _MOST_ELEMENTS and all(isinstance(n, int) for n in value.shape)
-    )
-    return is_small and not value.dtype.is_float and isinstance(value.op, _UNDERSTOOD)
+    return isinstance(size, int) and size <= _MOST_ELEMENTS and all(isinstance(n, int) for n in value.shape)
 
 
 def _wrap(index: Index, dtype: DType) -> Index:

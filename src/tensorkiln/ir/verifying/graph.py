@@ -72,7 +72,7 @@ def _verify_region(region: Region, outer: set[Value]) -> None:
                 for size in result.shape:
                     require(bounds(size)[1] >= 0, "gives a negative size")
                 defined.add(result)
-            _verify_op(node)
+            verify_op(node)
         except Broken as broken:
             raise broken.by(_described(node)) from None
     require(defined.issuperset(region.results), "returns a value that is not in scope")
@@ -86,7 +86,7 @@ def _described(node: Node) -> str:
     return f"{name} of ({operands}) -> ({results})"
 
 
-def _verify_op(node: Node) -> None:
+def verify_op(node: Node) -> None:
     op, operands, result = node.op, node.operands, node.results[0]
     match op:
         case g.Elementwise(opcode):
