@@ -22,7 +22,8 @@ HOMES = {
     "jaxlib": {"frontend"},
     "llvmlite": {"toolchain"},
     "ziglang": {"toolchain"},
-    "torch": {"frontend"},
+    "torch": {"frontend", "tracing"},
+    "onnx": {"frontend"},
     "jax": {"frontend", "tracing"},
 }
 
@@ -61,10 +62,21 @@ def test_the_schedules_of_different_machines_know_nothing_of_each_other():
     assert not [(file, name) for file, name in pairs if name[2] in ("cpu", "gpu") and name[2] != file[1]]
 
 
-@pytest.mark.parametrize(("part", "below"), {"reading": (), "formulas": (), "shapes": ("reading",)}.items())
-def test_the_lower_parts_of_the_front_end_know_nothing_of_its_rules(part, below):
-    names = [name for file, name in IMPORTS if file[:2] == ("frontend", part) and name[1:2] == ["frontend"]]
-    assert {name[2] for name in names} - {"pytorch"} == {part, *below}
+ON_THE_OPS = {"ops", "shapes", "refusals"}
+FRONT_END_PARTS = {
+    "shapes": {"reading", "refusals"},
+    "ops": {"shapes", "refusals"},
+    "reading": {*ON_THE_OPS, "pytorch", "onnx"},  # Only to name their types, and to hand them their sources.
+    "pytorch": {*ON_THE_OPS, "reading"},
+    "onnx": {*ON_THE_OPS, "reading"},
+}
+
+
+@pytest.mark.parametrize(("part", "below"), FRONT_END_PARTS.items())
+def test_these_parts_of_the_front_end_know_nothing_of_mlir_and_its_rules(part, below):
+    names = [name for file, name in IMPORTS if file[:2] == ("frontend", part)]
+    assert {name[2] for name in names if name[1:2] == ["frontend"]} <= {part, *below}
+    assert part == "reading" or {name[0] for name in names}.isdisjoint({"jax", "jaxlib"})
 
 
 @pytest.mark.parametrize("tool", HOMES)

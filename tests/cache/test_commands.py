@@ -59,8 +59,8 @@ def test_prune():
 def test_verify_removes_the_damaged():
     victim = files("cache", "*.kernel")[0]
     victim.write_bytes(victim.read_bytes()[:-1])
-    assert command("cache", "verify") == f"damaged: {victim.name}\n4 entries sound, 1 damaged and removed\n"
-    assert command("cache", "verify") == "4 entries sound\n"
+    assert command("cache", "verify") == f"damaged: {victim.name}\n3 entries sound, 1 damaged and removed\n"
+    assert command("cache", "verify") == "3 entries sound\n"
 
 
 @pytest.mark.parametrize("arguments", [["clear"], ["prune", "--max-entries", "0"], ["verify"]])
@@ -75,12 +75,12 @@ def test_only_our_own_files_are_removed(arguments):
         path.write_text("mine")
     command("cache", *arguments)
     assert all(path.read_text() == "mine" for path in others)
-    assert stats()["entries"] == (5 if arguments == ["verify"] else 0)
+    assert stats()["entries"] == (4 if arguments == ["verify"] else 0)
 
 
 def test_a_pack_carries_a_warm_cache():
-    assert command("cache", "pack", "warm.pack") == "warm.pack: 5 entries\n"
-    assert command("cache", "unpack", "warm.pack", "--cache-dir", "image") == "added 5 entries\n"
+    assert command("cache", "pack", "warm.pack") == "warm.pack: 4 entries\n"
+    assert command("cache", "unpack", "warm.pack", "--cache-dir", "image") == "added 4 entries\n"
     command("compile", "m.mlir", "-o", "again.kiln", "--cache-dir", "image", "--fail-on-miss")
     assert Path("again.kiln").read_bytes() == Path("m.kiln").read_bytes()
     assert "1 compiled, 1 cache hit" in command("compile", "edited.mlir", "--cache-dir", "image")
@@ -91,7 +91,7 @@ def test_a_pack_carries_a_warm_cache():
 def test_unpacking_obeys_the_limits(monkeypatch):
     command("cache", "pack", "warm.pack")
     monkeypatch.setenv("TENSORKILN_CACHE_MAX_ENTRIES", "2")
-    assert "pushed out 3" in command("cache", "unpack", "warm.pack", "--cache-dir", "image")
+    assert "pushed out 2" in command("cache", "unpack", "warm.pack", "--cache-dir", "image")
 
 
 def test_bad_packs():
@@ -104,7 +104,7 @@ def test_bad_packs():
     failures = {"absent": "cannot read", "m.kiln": "is not a file that", "cut.pack": "is truncated"}
     for name, message in failures.items():
         command("cache", "unpack", name, "--cache-dir", "image", fails=message)
-    for name, sound in (("flipped.pack", 4), ("warm.pack", 5)):
+    for name, sound in (("flipped.pack", 3), ("warm.pack", 4)):
         command("cache", "unpack", name, "--cache-dir", "image", fails="left out 1 entry")
         assert stats("--cache-dir", "image")["entries"] == sound
     assert not files(".", "escaped")

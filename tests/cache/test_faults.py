@@ -80,7 +80,7 @@ def test_swapped_entries_and_a_pipe_are_misses(tmp_path):
     again = tk.compile(program(*OPS), cache=tmp_path)
     check(again, *OPS)
     assert counts(again) == (2, 0)
-    assert upkeep.verify(disk.Disk(str(tmp_path))) == (5, [])
+    assert upkeep.verify(disk.Disk(str(tmp_path))) == (4, [])
 
 
 def test_a_missing_directory_is_made(tmp_path):

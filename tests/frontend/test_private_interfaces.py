@@ -25,11 +25,10 @@ def test_jax():
     assert [jax_internals.key_shape(x) for x in (jax.random.key(0).dtype, np.dtype("u4"))] == [(2,), None]
 
     def call(x):
-        jax_internals.assert_of_sizes(np.True_ & (x.shape[0] + np.zeros(()) > 2), "too few")
         return jax.ffi.ffi_call("only_ours", x)(x)
 
     jax_internals.allow_export("only_ours")
-    assert "too few" in export(call, "n").mlir_module()
+    assert "only_ours" in export(call, "n").mlir_module()
 
 
 def test_jaxlib():

@@ -7,6 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.base.dtypes import BY_MLIR_NAME, DType
+from tensorkiln.base.hosting import Failure
 from tensorkiln.base.signature import ArraySpec, Signature
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.index import Symbol
@@ -101,6 +102,10 @@ OPS = {
         ("f32[9] -> f32[4,2]", "has a window that lies outside"),
         ("f32[10] -> f32[4]", "does not double the rank"),
         ("f32[9,9] -> f32[1,1,1,1]", "needs a step and a dilation per axis"),
+    ],
+    g.HostCall(Failure("no"), ((0, 0),)): [
+        ("f32[4] i64[] -> i32[2,2]", VALID),
+        ("f32[4] -> f32[5]", "aliases arrays of different sizes"),
     ],
     g.Strided((0, 1)): [
         ("f32[n] -> f32[3,m]", VALID),

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from tensorkiln.base.dtypes import DType
+from tensorkiln.base.hosting import Failure
 from tensorkiln.ir.graph import Check
 from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.kernel import Kernel
-from tensorkiln.ir.plan import Copy, Launch, Place, Plan, Space, Step, Switch, While
+from tensorkiln.ir.plan import Copy, HostCall, Launch, Place, Plan, Space, Step, Switch, While
 from tensorkiln.ir.scalar import Buffer
 from tensorkiln.ir.verifying import plan as verifier
 from tensorkiln.ir.verifying import verify_plan
@@ -42,6 +43,10 @@ STEPS = {
         ({"outputs": (arena(192),)}, "has a buffer outside the arena"),
         ({"outputs": (arena(KNOWN + 192),)}, "has a buffer outside the arena"),
         ({"inputs": (arena(-128),)}, "has a buffer outside the arena"),
+    ],
+    HostCall(Failure("no"), (ARGUMENT,), (arena(0),)): [
+        ({}, VALID),
+        ({"outputs": (ARGUMENT,)}, "writes to a read-only place"),
     ],
     Copy(RESULT, ARGUMENT, 132): [
         ({}, VALID),

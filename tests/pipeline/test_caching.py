@@ -224,11 +224,16 @@ def test_large_weights_are_kept_only_when_they_come_again(tmp_path, monkeypatch)
 
 
 def test_an_interrupted_compile_keeps_what_it_finished(tmp_path):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    phases = []
+
+    def interrupt(phase, done, total):
+        phases.append(phase)
+        if done:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         tk.compile(program(*OPS), cache=tmp_path, progress=interrupt)
+    assert phases == ["reading", "translating", "optimising", "compiling kernels"]
     assert counts(tk.compile(program(*OPS), cache=tmp_path)) == (1, 1)
 
 

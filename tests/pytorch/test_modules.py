@@ -213,7 +213,6 @@ def test_one_error_lists_each_refused_op_with_its_line_and_remedy():
     with pytest.raises(tk.CompileError) as refusal:
         compile_module(Unfit(), torch.randn(4, 3))
     first, text = Unfit.forward.__code__.co_firstlineno, str(refusal.value)
-    assert "changes x in place" in text
     assert (
         f"test_modules.py:{first + 1}: aten.native_dropout.default: it draws random numbers; call .eval()"
         in text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -126,8 +127,7 @@ def _compiled(call: Call, types: Sequence[Any]) -> Callable[..., Any]:
     return jit(lambda *arrays: _PRIMITIVE.bind(*arrays, call=call, types=types))
 
 
-for _path in (__file__, jit.__code__.co_filename):
-    source_info_util.register_exclusion(_path)  # A message then names the caller's line.
+source_info_util.register_exclusion(os.path.dirname(__file__))  # A message then names the caller's line.
 _PRIMITIVE: Any = Primitive("tensorkiln_extern")
 _PRIMITIVE.multiple_results = True
 _PRIMITIVE.def_abstract_eval(lambda *operands, call, types: types)

@@ -43,6 +43,22 @@ def interpolate(x: Tensor, axis: int, coordinates: Tensor, weigh: Filter, reach:
     return functools.reduce(Tensor.__add__, terms)
 
 
+def filter_taps(
+    length: Index, coordinates: Tensor, weigh: Filter, stretch: Tensor, taps: Index, repeats_ends: bool
+) -> tuple[Tensor, Tensor]:
+    """[coordinate, tap]: the places and weights of a filter that is widened by `stretch`, against aliasing.
+
+    Weights are scaled to a sum of 1, after leaving out those past the ends unless `repeats_ends`.
+    """
+    first = coordinates.apply("floor").to(DType.I32) - size_as(coordinates, (taps - 1) // 2, DType.I32)
+    places = unsqueeze(first, 1) + counting(first.builder, taps, DType.I32)
+    weights = weigh((places.to(coordinates.dtype) - unsqueeze(coordinates, 1)) / stretch)
+    if not repeats_ends:
+        weights = where((places >= 0) & (places < size_as(places, length)), weights, 0)
+    total = weights.sum(1, keep=True)
+    return places, where(total.equal(0), weights, weights / total)
+
+
 def filtered(
     x: Tensor,
     axis: int,
@@ -52,16 +68,8 @@ def filtered(
     taps: Index,
     repeats_ends: bool = False,
 ) -> Tensor:
-    """With a filter that is widened by `stretch`, against aliasing, and so covers at most `taps` elements.
-
-    Weights are scaled to a sum of 1, after leaving out those past the ends unless `repeats_ends`.
-    """
+    """By `filter_taps`. The stretched filter must cover at most `taps` elements."""
     axis %= x.rank
-    first = coordinates.apply("floor").to(DType.I32) - size_as(x, (taps - 1) // 2, DType.I32)
-    places = unsqueeze(first, 1) + counting(x.builder, taps, DType.I32)
-    weights = weigh((places.to(coordinates.dtype) - unsqueeze(coordinates, 1)) / stretch)
-    if not repeats_ends:
-        weights = where((places >= 0) & (places < size_as(places, x.shape[axis])), weights, 0)
-    total = weights.sum(1, keep=True)
-    weights = _lying_along(where(total.equal(0), weights, weights / total).to(x.dtype), x.rank, axis)
+    places, weights = filter_taps(x.shape[axis], coordinates, weigh, stretch, taps, repeats_ends)
+    weights = _lying_along(weights.to(x.dtype), x.rank, axis)
     return where(weights.equal(0), 0, take(x, axis, places) * weights).sum(axis + 1)

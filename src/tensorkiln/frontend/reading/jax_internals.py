@@ -130,10 +130,3 @@ def allow_export(symbol: str) -> None:
     from jax._src.export import _export
 
     _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(symbol)
-
-
-def assert_of_sizes(fact: Any, message: str) -> None:
-    """Within an export, a check that each call makes."""
-    from jax._src.export.shape_poly import shape_assertion
-
-    shape_assertion(fact, error_message=message)

@@ -26,7 +26,7 @@ _BEFORE_RESOURCE = re.compile(rb"[\s{,]([A-Za-z_][\w.$]*): \Z")
 _CONTEXT_BYTES = 512
 _SAMPLE_BYTES = 256
 _OTHER_FILES = {
-    b"PK": "a ZIP archive, such as a compiled .kiln file or a PyTorch checkpoint",
+    b"PK": "a ZIP archive but no whole .pt2 file: perhaps a compiled .kiln file, or a PyTorch checkpoint",
     b"\x1f\x8b": "compressed with gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\x93NUMPY": "a NumPy array",
@@ -49,7 +49,9 @@ def read_text(start: bytes, rest: Iterable[bytes], name: str) -> tuple[bytes, We
         guess = next(
             (f" (it is {what})" for mark, what in _OTHER_FILES.items() if start.startswith(mark)), ""
         )
-        raise CompileError(f"{name} is not MLIR or HLO text, MLIR bytecode or a JAX export{guess}") from None
+        raise CompileError(
+            f"{name} is not MLIR or HLO text, MLIR bytecode, ONNX or an export{guess}"
+        ) from None
     while text.startswith(codecs.BOM_UTF8):
         text = text.removeprefix(codecs.BOM_UTF8)
     if not text or text.isspace():

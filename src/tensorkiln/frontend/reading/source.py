@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _LONGEST_PATH = 4096
 _BLOCK_BYTES = 1 << 20
 _ZIP_MAGIC = b"PK\3\4"
+_PT2_MEMBERS = ("archive_format", "serialized_exported_program.json")  # Since PyTorch 2.8, and before.
 _LARGE_BYTES = 32 << 20
 
 
@@ -150,7 +151,7 @@ def _from_file(path: str) -> Source:
     try:
         with open(path, "rb") as file:
             start = file.peek(len(_ZIP_MAGIC))
-            if start.startswith(_ZIP_MAGIC) and file.seekable():
+            if start.startswith(_ZIP_MAGIC) and file.seekable() and _is_pt2(path):
                 return _from_pytorch(path, path)
             if path.lower().endswith(".onnx") or _is_onnx(start):
                 return _from_onnx(file.read(), path, os.path.dirname(path))
@@ -190,7 +191,7 @@ def _from_blocks(blocks: Iterator[bytes], name: str) -> Source:
 def _from_bytes(data: bytes | bytearray, name: str) -> Source:
     if data.startswith(BYTECODE_MAGIC):
         return Source(bytes(data), name)
-    if data.startswith(_ZIP_MAGIC):
+    if data.startswith(_ZIP_MAGIC) and _is_pt2(io.BytesIO(data)):
         return _from_pytorch(data, name)
     if _is_onnx(data):
         return _from_onnx(bytes(data), name)
@@ -201,6 +202,16 @@ def _from_bytes(data: bytes | bytearray, name: str) -> Source:
         )
     blocks = (bytes(data[at : at + _BLOCK_BYTES]) for at in range(0, len(data), _BLOCK_BYTES))
     return _from_text(next(blocks, b""), blocks, name)
+
+
+def _is_pt2(file: str | BinaryIO) -> bool:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith(_PT2_MEMBERS) for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
+        return False
 
 
 def _is_onnx(start: bytes | bytearray) -> bool:
