@@ -16,12 +16,12 @@ from tensorkiln.ir.index import Index
 Combine = Callable[[Tensor, Tensor], Tensor]  # From an old element and an update.
 
 
-def checked(positions: Tensor, size: Index, may_be_negative: bool) -> Tensor:
+def checked(positions: Tensor, size: Index, may_be_negative: bool, always: bool = False) -> Tensor:
     """A program's own positions, from the start. If the caller asked, one out of range ends the call."""
     builder = positions.builder
     at, limit = positions.to(DType.I64), size_as(positions, size, DType.I64)
     wrapped = where(at < 0, at + limit, at) if may_be_negative else at
-    if not (isinstance(builder, CheckedBuilder) and builder.checks_indices):
+    if not (isinstance(builder, CheckedBuilder) and (always or builder.checks_indices)):
         return wrapped
     is_wrong, axes = (wrapped < 0) | (wrapped >= limit), range(at.rank)
     example = where(is_wrong, at, DType.I64.limits[0]).fold("max", DType.I64.limits[0], axes)
