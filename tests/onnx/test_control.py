@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.onnx.support import check, parse
+import tensorkiln as tk
+from tests.onnx.support import check, floats, parse
 
 
 def test_a_branch_on_data_reads_outer_values():
@@ -43,6 +44,13 @@ def test_a_loop_over_a_run_time_size_stacks_its_outputs():
     check(parse(text, yes=True, zero=0, one=1, front=[0], first=(1, 3)), [(5, 3)], [(1, 3)])
 
 
+def test_a_slice_that_data_would_shorten_ends_the_call():
+    model = parse("(float[n] x, int64[1] at) => (y) { end = Add(at, two)  y = Slice(x, at, end) }", two=[2])
+    executable = check(model, [(5,), [3]], [(2,), [0]])
+    with pytest.raises(tk.ArgumentError, match="Slice node of y: the index 4 is out of range"):
+        executable(floats(5), np.int64([4]))
+
+
 def test_a_scan_with_axes_and_directions():
     text = """(float[b] first, float[b, n] x) => (y, z) {
         y, z = Scan(first, x) <num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1],
@@ -76,7 +84,9 @@ def test_recurrent_ops_in_both_directions_with_lengths(kind, gates, attributes, 
 def test_local_functions_pass_attributes_and_optional_inputs_on():
     text = """(float[n] x) => (y, z) { y = local.outer<slope = 0.5>(x, top)  z = local.outer(x) }
     <domain: "local", opset_import: ["": 17, "local": 1]>
-    outer <slope: float = 0.25> (a, high) => (b) { c = local.inner<alpha: float = @slope>(a)  b = Clip(c, , high) }
+    outer <slope: float = 0.25> (a, high) => (b) {
+        c = local.inner<alpha: float = @slope>(a)  b = Clip(c, , high)
+    }
     <domain: "local", opset_import: ["": 17]>
     inner <alpha> (a) => (b) { b = LeakyRelu<alpha: float = @alpha>(a) }"""
     check(parse(text, top=np.float32(0.1)), [(9,)])

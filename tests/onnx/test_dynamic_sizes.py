@@ -26,6 +26,14 @@ ON_SEQUENCES = {
         t = Concat<axis = 0>(n, last)  y = Reshape(x, t)""",
         [],
     ),
+    "a shape by way of floats, and a far end": (
+        11,
+        """s = Shape(x)  w = Cast<to = 6>(s)  f = Cast<to = 1>(w)  g = Slice(f, v0, v2)
+        c = Constant<value = float[2] {3, 2}>()  t = Concat<axis = 0>(g, c)  u = Cast<to = 7>(t)
+        r = Reshape(x, u)  far = Constant<value = int64[1] {1000000000}>()  a = Slice(r, v0, far, v1)
+        y = Add(a, r)""",
+        EMPTY,
+    ),
     "expand with -1": (
         13,
         """s = Shape(x)  f = Slice(s, v0, v2)  t = Concat<axis = 0>(f, last)  r = Shape(t)
@@ -97,7 +105,8 @@ ON_SEQUENCES = {
     "the best few": (12, "s = Shape(x)  m = Gather(s, v1)  k = Min(m, v3)  a, y = TopK<axis = 1>(x, k)", []),
     "elements by position": (
         13,
-        "a = ArgMax<axis = 1>(x)  g = GatherElements<axis = 1>(x, a)  n = Neg(g)  y = ScatterElements<axis = 1>(x, a, n)",
+        """a = ArgMax<axis = 1>(x)  g = GatherElements<axis = 1>(x, a)  n = Neg(g)
+        y = ScatterElements<axis = 1>(x, a, n)""",
         [],
     ),
     "one-hot of a run-time depth": (
@@ -128,7 +137,8 @@ def _scaled(factor):
 ON_IMAGES = {
     "same convolution": ('y = Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)', {"w": (3, 4, 3, 2)}),
     "grouped transposed convolution": (
-        "y = ConvTranspose<group = 2, strides = [2, 2], pads = [1, 0, 0, 1], output_padding = [1, 0]>(x, w, c)",
+        """y = ConvTranspose<group = 2, strides = [2, 2], pads = [1, 0, 0, 1], output_padding = [1, 0]>(
+        x, w, c)""",
         {"w": (4, 3, 3, 3), "c": (6,)},
     ),
     "ceiled maximum": (

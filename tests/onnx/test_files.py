@@ -174,6 +174,11 @@ def test_opsets_out_of_reach(opset, message):
         tk.compile(parse("(float[2] x) => (y) { y = Add(x, x) }", opset))
 
 
+def test_a_definition_that_rejects_its_attributes():
+    with pytest.raises(tk.CompileError, match="Pack node of y: bits must be"):
+        tk.compile(parse("(uint8[8] x) => (y) { y = Pack<bits = 0>(x) }", 29))
+
+
 def test_a_function_that_calls_itself():
     text = """(float[2] x) => (y) { y = local.f(x) }
     <domain: "local", opset_import: ["local": 1]> f (a) => (b) { b = local.f(a) }"""
@@ -192,7 +197,9 @@ def test_one_error_lists_each_refused_node_once():
         ["grow"] f = Loop(count, c, x) <body = w (int64 z, bool go, v) => (on, more) {
             on = Identity(go)  more = Concat<axis = 0>(v, one)
         }>
-        ["stack"] g = Loop(count, c) <body = w (int64 z, bool go) => (on, item) { on = Not(go)  item = Neg(z) }>
+        ["stack"] g = Loop(count, c) <body = w (int64 z, bool go) => (on, item) {
+            on = Not(go)  item = Neg(z)
+        }>
         h = Identity(words)
     }"""
     with pytest.raises(tk.CompileError) as caught:

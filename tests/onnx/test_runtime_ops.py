@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
-from tests.onnx.support import check, floats, integers, parse
+import tensorkiln as tk
+from tests.onnx.support import check, floats, integers, parse, reference
 
 SIZES = [[(2, 5, 32)], [(1, 1, 32)]]
 QUANTIZED = "q = QuantizeLinear(x, s, z)"
@@ -48,9 +50,14 @@ ON_SEQUENCES = {
     ),
     "QLinearAdd and others": (
         f"""{QUANTIZED}  a = com.microsoft.QLinearSigmoid(q, s, z, s, z)
-        b = com.microsoft.QLinearAdd(q, s, z, a, s, z, t, z)  d = com.microsoft.QLinearMul(q, s, z, b, t, z, t, z)
+        b = com.microsoft.QLinearAdd(q, s, z, a, s, z, t, z)
+        d = com.microsoft.QLinearMul(q, s, z, b, t, z, t, z)
         y = com.microsoft.QLinearConcat<axis = 1>(t, z, d, t, z, q, s, z)""",
         {},
+    ),
+    "QLinearSoftmax": (
+        f"{QUANTIZED}  y = com.microsoft.QLinearSoftmax<axis = 2, opset = 13>(q, s, z, step, zero)",
+        {"step": np.float32(1 / 256), "zero": np.uint8(0)},
     ),
     "MatMulNBits": ("y = com.microsoft.MatMulNBits<K = 32, N = 8, block_size = 16>(x, p, ps)", FOUR_BITS),
     "MatMulNBits with zero points and a partial block": (
@@ -83,6 +90,18 @@ ON_SEQUENCES = {
 def test_on_sequences(name):
     nodes, own = ON_SEQUENCES[name]
     check(parse(f"(float[i, j, 32] x) => (y) {{ {nodes} }}", 21, **COMMON | own), *SIZES, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["blocks of 4 bits", "MatMulInteger", "MatMulNBits"])
+def test_quantized_weights_may_be_external(name, tmp_path):
+    nodes, own = ON_SEQUENCES[name]
+    model = parse(f"(float[i, j, 32] x) => (y) {{ {nodes} }}", 21, **COMMON | own)
+    tk.compile(model, external_weights=True).save(tmp_path / "m.kiln")
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+    x = floats(2, 3, 32)
+    np.testing.assert_allclose(
+        tk.load(tmp_path / "m.kiln", weights=weights)(x), reference(model)(x), atol=1e-4
+    )
 
 
 def test_quantized_convolutions():
@@ -127,14 +146,16 @@ def test_a_fused_encoder():
 
 def test_attention_with_a_past():
     text = """(float[b, n, 8] x, float[b, 2, p, 4] k, float[b, 2, p, 4] v) => (y, keys, values) {
-        y, keys, values = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x, , , , k, v)
+        y, keys, values = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(
+            x, x, x, , , , k, v)
     }"""
     check(parse(text), [(2, 3, 8), (2, 2, 4, 4), (2, 2, 4, 4)], [(1, 1, 8), (1, 2, 5, 4), (1, 2, 5, 4)])
 
 
 @pytest.mark.parametrize("attributes", ["do_rotary = 1", "local_window_size = 2, softcap = 1.5"])
 def test_grouped_queries_with_a_growing_cache(attributes):
-    text = f"""(float[b, n, 64] q, float[b, n, 32] k, float[b, 2, p, 16] past, int32[b, t] mask) => (y, keys, values) {{
+    text = f"""(float[b, n, 64] q, float[b, n, 32] k, float[b, 2, p, 16] past, int32[b, t] mask)
+    => (y, keys, values) {{
         sums = ReduceSum<keepdims = 0>(mask, second)  lasts = Sub(sums, unit)
         s = Shape(mask)  length = Gather(s, one)  total = Cast<to = 6>(length)  v = Neg(k)
         y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {attributes}>(

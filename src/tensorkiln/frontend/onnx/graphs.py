@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -15,7 +15,7 @@ from tensorkiln.frontend.onnx.tensors import DamagedError
 class Node:
     kind: str  # The op type, after its domain unless that is ONNX's own.
     inputs: Sequence[str]  # An empty name is one that is left out.
-    outputs: Sequence[str]
+    outputs: Sequence[str]  # Here too one that nothing uses.
     graphs: dict[str, Graph]  # By attribute.
     reads: Sequence[str]  # The inputs, and what its graphs use from outside.
     proto: onnx.NodeProto
@@ -56,6 +56,7 @@ def read_graph(proto: onnx.GraphProto | onnx.FunctionProto) -> Graph:
     used = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
     defined = {"", *inputs, *map(name_of, own), *(name for node in nodes for name in node.outputs)}
     own = [x for x in own if name_of(x) in used]
+    nodes = [replace(node, outputs=[x if x in used else "" for x in node.outputs]) for node in nodes]
     return Graph(inputs, outputs, nodes, own, [name for name in used if name not in defined])
 
 

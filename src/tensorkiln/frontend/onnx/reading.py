@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from tensorkiln.base.dtypes import BY_NUMPY_NAME
 from tensorkiln.base.errors import CompileError

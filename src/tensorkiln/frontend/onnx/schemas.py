@@ -12,6 +12,7 @@ from tensorkiln.frontend.onnx.graphs import Node, domain_of
 from tensorkiln.frontend.onnx.table import require
 from tensorkiln.frontend.onnx.tensors import CODES, type_name
 from tensorkiln.frontend.ops.tensor import Tensor
+from tensorkiln.frontend.refusals import UnsupportedError
 
 _OLDEST = 7  # Before it, ops broadcast in another way.
 NEWEST = 29  # That the rules were written for.
@@ -53,20 +54,25 @@ class Schema:
         versions = sorted(schema.context_dependent_function_opset_versions or schema.function_opset_versions)
         version = max((x for x in versions if x <= self._opset), default=versions[0])
         if not schema.has_context_dependent_function:
-            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+            return _parsed(schema.get_function_with_opset_version(version))
         call = onnx.NodeProto(op_type=node.proto.op_type, domain=schema.domain)
         call.input.extend(f"x{n}" if x else "" for n, x in enumerate(node.inputs))
-        call.output.extend(f"y{n}" if x else "" for n, x in enumerate(node.outputs))
+        call.output.extend(f"y{n}" if x else "" for n, x in enumerate(node.proto.output))
         for name, attribute in attributes.items():
             call.attribute.add().CopyFrom(attribute)
             call.attribute[-1].name = name
         types = [_type_of(x).SerializeToString() for x in inputs]
-        data = schema.get_context_dependent_function_with_opset_version(
-            version, call.SerializeToString(), types
-        )
-        function = onnx.FunctionProto.FromString(data)
-        require(function.node, "ONNX defines it for no such inputs and attributes")
-        return function
+        define = schema.get_context_dependent_function_with_opset_version
+        try:
+            return _parsed(define(version, call.SerializeToString(), types))
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+            raise UnsupportedError(str(error).split("] ", 1)[-1]) from None
+
+
+def _parsed(data: bytes) -> onnx.FunctionProto:
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    require(function.node, "ONNX has no definition for these attributes and sizes; fix sizes with `shapes`")
+    return function
 
 
 def _type_of(x: Tensor | None) -> onnx.TypeProto:
@@ -85,7 +91,8 @@ def find_schema(kind: str, domain: str, opset: int) -> Schema | None:
         except (onnx.defs.SchemaError, TypeError):
             return None
 
-    schema = found(opset)
+    # ONNX Runtime had it first, and its optimiser writes it into models of any opset.
+    schema = found(max(opset, 17) if kind == "LayerNormalization" else opset)
     if not domain_of(domain):
         newest = onnx.defs.onnx_opset_version()
         require(

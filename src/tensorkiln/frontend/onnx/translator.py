@@ -182,7 +182,7 @@ class Translator:
             inputs.pop()
         given = [None if x is None else x.widened() for x in inputs] if found.is_wide else inputs
         made = found.function(op, *given)
-        results = [made] if isinstance(made, Tensor) else list(made)
+        results: list[Tensor | None] = [made] if isinstance(made, Tensor) else list(made)
         if found.is_wide and (first := inputs[0]) is not None and first.dtype.is_float:
             results = [x.to(first.dtype) if x is not None and x.dtype.is_float else x for x in results]
         self._verify(flatten(x for x in results if x is not None))

@@ -89,7 +89,7 @@ def _scan(op: Op, *inputs: Tensor) -> list[Tensor]:
     def layouts(side: str, xs: Sequence[Tensor]) -> list[tuple[Tensor, int, list[int]]]:
         """With the scanned axis of each, and the first axis if it goes backwards."""
         axes, turns = (op.get(f"scan_{side}_{name}") or [0] * len(xs) for name in ("axes", "directions"))
-        return [(x, *within([a], x.rank), [0] * bool(t)) for x, a, t in zip(xs, axes, turns, strict=True)]
+        return [(x, within([a], x.rank)[0], [0] * bool(t)) for x, a, t in zip(xs, axes, turns, strict=True)]
 
     def step(state: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         results = op.run(op["body"], [*state, *slices])

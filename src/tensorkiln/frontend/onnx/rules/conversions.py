@@ -64,7 +64,7 @@ def convert(op: Op, x: Tensor, dtype: DType) -> Tensor:
         if dtype is DType.F8E8M0FNU:
             return _power_of_two(op, x.to(DType.F32))
         if op.get("saturate", 1):
-            largest = float(ml_dtypes.finfo(dtype.numpy).max)
+            largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
             x = clamp(x, -largest, largest)
     return x.to(dtype)
 

@@ -110,7 +110,7 @@ def _clip(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
 @rule("IsInf", is_wide=True)
 def _is_infinite(op: Op, x: Tensor) -> Tensor:
     above, below = x.equal(math.inf), x.equal(-math.inf)
-    return (above & op["detect_positive"]) | (below & op["detect_negative"])
+    return (above & bool(op["detect_positive"])) | (below & bool(op["detect_negative"]))
 
 
 @rule("Dropout", needs=[1, 2])
@@ -131,7 +131,7 @@ def _gelu(op: Op, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @rule("com.microsoft.QuickGelu", is_wide=True)
 def _quick_gelu(op: Op, x: Tensor) -> Tensor:
-    return x * (x * op.get("alpha", 1.702)).apply("logistic")
+    return x * (x * float(op.get("alpha", 1.702))).apply("logistic")
 
 
 def activation(name: str, *parameters: list[float]) -> Callable[[Tensor], Tensor]:

@@ -101,7 +101,10 @@ def _slice(
     is_plain = starts is not None and starts.value.size == 1 and strides in ([], [1])
     if is_plain and starts is not None and ends is not None and (length := _gap(op, starts, ends)):
         axis = listed[0] if listed else 0
-        return read_at(x, axis, checked(starts.reshape(()), x.shape[axis], True), length)
+        # Past the end ONNX would give fewer elements, so to clamp the start would be wrong.
+        return read_at(
+            x, axis, checked(starts.reshape(()), x.shape[axis] - length + 1, False, always=True), length
+        )
     firsts, lasts = op.sizes(starts, "starts"), op.sizes(ends, "ends")
     spans = zip(listed or range(len(firsts)), firsts, lasts, strides or [1] * len(firsts), strict=True)
     for axis, first, last, step in spans:

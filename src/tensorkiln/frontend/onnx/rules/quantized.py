@@ -144,7 +144,7 @@ def _quantized_gemm(op: Op, *given: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero = given[:6]
     bias, scale, zero = (*given[6:], None, None, None)[:3]
     sums = plus(_integer_product(op, oriented(op, a, "A"), oriented(op, b, "B"), a_zero, b_zero), bias)
-    factor = a_scale.reshape(()) * _by_column(b_scale) * op.get("alpha", 1.0)
+    factor = a_scale.reshape(()) * _by_column(b_scale) * float(op.get("alpha", 1))
     if scale is None or zero is None:
         return sums.to(DType.F32) * factor
     return _rounded(sums.to(DType.F32) * (factor / scale.reshape(())), zero.reshape(()), zero.dtype)
@@ -169,7 +169,7 @@ def _quantized_convolution(op: Op, *given: Tensor) -> Tensor:
     return _rounded(sums.to(DType.F32) * factor, zero.reshape(()), zero.dtype)
 
 
-_BETWEEN = ("Add", "Mul", "Sigmoid", "LeakyRelu", "GlobalAveragePool", "AveragePool")
+_BETWEEN = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool", "AveragePool")
 
 
 @rule(*(f"com.microsoft.QLinear{kind}" for kind in _BETWEEN))
@@ -179,7 +179,8 @@ def _between_quantizations(op: Op, *given: Tensor) -> Tensor:
     count = 6 if kind in ("Add", "Mul") else 3
     xs = [_dequantize(given[n], given[n + 1], given[n + 2]) for n in range(0, count, 3)]
     xs = [move_axis(x, -1, 1) if op.get("channels_last") else x for x in xs]
-    plain = dataclasses.replace(op, kind=kind, attributes={"count_include_pad": 0} | op.attributes)
+    attributes = {"count_include_pad": 0, "axis": -1} | op.attributes
+    plain = dataclasses.replace(op, kind=kind, version=op.get("opset", 13), attributes=attributes)
     y = RULES[kind].function(plain, *xs)
     assert isinstance(y, Tensor)
     scale, *zero = given[count:]

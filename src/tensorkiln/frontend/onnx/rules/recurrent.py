@@ -75,7 +75,8 @@ def _recur(op: Op, x: Tensor, inputs: Tensor, hiddens: Tensor, *optional: Tensor
     )
     turns = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     require(inputs.shape[0] == hiddens.shape[0] == len(turns), "its weights do not fit its direction")
-    x, h, c = (swap_axes(y, 0, 1) if is_batch_first and y is not None else y for y in (x, h, c))
+    if is_batch_first:
+        x, h, c = swap_axes(x, 0, 1), *(None if y is None else swap_axes(y, 0, 1) for y in (h, c))
     zeros = full(op.builder, (len(turns), x.shape[1], hiddens.shape[2]), 0, x.dtype)
     firsts = [zeros if y is None else y.broadcast(zeros.shape) for y in (h, c)[: 1 + (op.kind == "LSTM")]]
     bias = full(op.builder, (len(turns), 2 * inputs.shape[1]), 0, x.dtype) if bias is None else bias

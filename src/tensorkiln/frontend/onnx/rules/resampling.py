@@ -53,14 +53,10 @@ def _resize(op: Op, x: Tensor, *given: Tensor | None) -> Tensor:
         stated = [lengths[0].like(number) for number in op.get("scales", ())]
         factors = stated if scales is None else [scales.take(0, n) for n in range(len(axes))]
         counts = [op.sizes(factor * length)[0] for factor, length in zip(factors, lengths, strict=True)]
-    is_cropped = op.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    roi = roi if op.get("coordinate_transformation_mode") == "tf_crop_and_resize" else None
     y = x if op["mode"] == "nearest" else x.widened() if x.dtype.is_float else x.to(DType.F32)
     for n, (axis, count, factor) in enumerate(zip(axes, counts, factors, strict=True)):
-        box = (
-            [roi.take(0, at).to(DType.F32) for at in (n, n + len(axes))]
-            if is_cropped and roi is not None
-            else []
-        )
+        box = [] if roi is None else [roi.take(0, at).to(DType.F32) for at in (n, n + len(axes))]
         is_same = count == x.shape[axis] and (sizes is not None or op.number(factor) == 1)
         if not is_same or (box and list(map(op.number, box)) != [0, 1]):
             y = _resize_axis(op, y, axis, count, factor, box)
@@ -70,10 +66,8 @@ def _resize(op: Op, x: Tensor, *given: Tensor | None) -> Tensor:
 
 
 def _resize_axis(op: Op, x: Tensor, axis: int, count: Index, factor: Tensor, box: Sequence[Tensor]) -> Tensor:
-    mode, transform = (
-        op.choice("mode", "nearest", "linear", "cubic"),
-        op.choice("coordinate_transformation_mode", *_TRANSFORMS),
-    )
+    mode = op.choice("mode", "nearest", "linear", "cubic")
+    transform = op.choice("coordinate_transformation_mode", *_TRANSFORMS)
     length, rounding = x.shape[axis], op.choice("nearest_mode", *_ROUNDINGS)
     at = _coordinates(op, transform, length, count, factor, box)
     if mode == "nearest":
@@ -90,7 +84,8 @@ def _resize_axis(op: Op, x: Tensor, axis: int, count: Index, factor: Tensor, box
         weigh = tent if mode == "linear" else functools.partial(resampling.cubic, slope=op["cubic_coeff_a"])
         if op.get("antialias") or op.get("exclude_outside"):
             stretch = (1 / factor).apply("max", 1) if op.get("antialias") else factor.like(1)
-            widest = op.number(stretch)  # Else the size was rounded down from the scale's product, at worst.
+            widest = op.number(stretch)
+            # At run-time sizes, the count is at worst the scaled length rounded down.
             most = (
                 int(widest) + 1 if isinstance(widest, float) else ceil_divide(length, maximum(count, 1)) + 1
             )
@@ -107,10 +102,8 @@ def _coordinates(
     op: Op, transform: str, size: Index, results: Index, factor: Tensor, box: Sequence[Tensor]
 ) -> Tensor:
     """Where in the input each result lies."""
-    at, length, count = (
-        counting(op.builder, results, DType.F32),
-        *(op.scalar(n, DType.F32) for n in (size, results)),
-    )
+    at = counting(op.builder, results, DType.F32)
+    length, count = op.scalar(size, DType.F32), op.scalar(results, DType.F32)
     centred = (at + 0.5) / factor - 0.5
     match transform:
         case "asymmetric":
