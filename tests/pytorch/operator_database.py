@@ -3,6 +3,8 @@
 python -m tests.pytorch.operator_database [NAME ...] prints a line for each op and type, and then the counts.
 """
 
+import contextlib
+import io
 import logging
 import random
 import sys
@@ -84,7 +86,8 @@ def _export(op, samples):
     function, tensors = _function_of_tensors(op, samples)
     try:
         wanted = pytree.tree_leaves(function(*(x.clone() for x in tensors)))
-        return torch.export.export(Function(function), tensors), function, tensors, wanted
+        with contextlib.redirect_stderr(io.StringIO()):  # A failure prints the graph.
+            return torch.export.export(Function(function), tensors), function, tensors, wanted
     except Exception:
         return None
 
@@ -124,7 +127,11 @@ def judge(case):
             )
         except RuntimeError:
             exact = [None] * len(wanted)
-    pairs = [(torch.as_tensor(x), y) for x, y in zip(wanted, exact, strict=True) if x is not None]
+    pairs = [
+        (torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None), y)
+        for x, y in zip(wanted, exact, strict=True)
+        if x is not None
+    ]
     for number, (array, (want, best)) in enumerate(zip(results, pairs, strict=False)):
         got = from_numpy(array, want.dtype)
         is_alike = (got.dtype, got.shape) == (want.dtype, want.shape) and len(results) >= len(pairs)

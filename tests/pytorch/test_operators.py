@@ -1,5 +1,6 @@
 """Each family of ATen rules against PyTorch, on the cases where its conventions are not NumPy's."""
 
+import itertools
 import math
 
 import pytest
@@ -135,3 +136,37 @@ def test_a_family_agrees_with_pytorch(family):
         (torch.randn(4, 7), torch.randint(-5, 9, (4, 7)), torch.randn(4, 4) + 3 * torch.eye(4)),
     )
     assert_agrees(compile_module(module, *arguments), module, *arguments)
+
+
+def halves(x, i):
+    half = x.bfloat16()
+    scaled = half * 0.1234567, half / 0.1234567, half // 0.1234567
+    return *scaled, half + 0.1234567, half % 0.1234567, half + i * 37, half**3, (half * 300).to(torch.uint8)
+
+
+def edges(x, i):
+    zero, picture = -torch.zeros(1), torch.arange(6.0).reshape(1, 1, 2, 3)
+    return (
+        *(zero.angle(), (zero // 1).signbit(), zero.ldexp(torch.tensor([130])), i.abs() ** (i + 69)),
+        *(
+            (10.0 ** i.abs()).log10(),
+            (2.0**i).log2(),
+            torch.full((2, 2), 1e20).det(),
+            (i > 0).index_put([i[0] % 4], i[0] < 0, True),
+        ),
+        *(functional.interpolate(picture, scale_factor=scale) for scale in (1.25, 2.2, (70, 2.2))),
+        functional.interpolate(picture, scale_factor=(1.25, 2.0), mode="bilinear"),
+    )
+
+
+def bytes_resized(x, i):
+    picture = (x.repeat(3, 2)[None, None].sin() * 127 + 128).to(torch.uint8)
+    options = itertools.product([(5, 4), (17, 14)], ["bilinear", "bicubic"], [False, True])
+    return [functional.interpolate(picture, size, mode=mode, antialias=flag) for size, mode, flag in options]
+
+
+@pytest.mark.parametrize("family", [halves, edges, bytes_resized])
+def test_what_eager_gives_exactly_is_exact(family):
+    torch.manual_seed(0)
+    arguments = torch.randn(4, 7), torch.randint(-5, 9, (4, 7))
+    assert_agrees(compile_module(Function(family), *arguments), family, *arguments, roundings=0)

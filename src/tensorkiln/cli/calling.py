@@ -1,5 +1,7 @@
 """What `run` and `bench` call: one entry of a file, with its weights and its state."""
 
+from collections.abc import Sequence
+
 import click
 
 from tensorkiln.base.errors import ArgumentError, Error, LoadError
@@ -25,11 +27,17 @@ class Callee:
             names = quoted(list(executable.external_weights), 4)
             raise LoadError(f"the program has external weights, so give --weights FILE with {names}")
         executable._load(weights)
-        self.executable, self._start = executable, start
+        self.executable, self._start, self._updates = executable, start, spec.updates
+        self.result_specs = spec.signature.results
         self.changed_state = [outline.state[position] for position in spec.writes]
         self._session = executable.session() if outline.state else None
         self.entry = (executable if self._session is None else self._session)[spec.signature.name]
         self._write_start()
+
+    def run(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """The results, and then the new values of the arguments that it changes in place."""
+        own = [x.copy() if position in self._updates else x for position, x in enumerate(arrays)]
+        return (*self.entry(*own), *(own[position] for position in self._updates))
 
     def restart(self) -> None:
         if self._session is not None:

@@ -75,7 +75,7 @@ def command(
     given = entry, calling.read_weights(outline, weights), calling.read_state(outline, state)
     callee = calling.Callee(executable, *given)
     on_cpu = calling.Callee(_cpu_variant(executable, threads), *given) if check else None
-    specs = callee.entry.signature.results
+    specs = callee.result_specs
     if output is not None:
         options.check_output(output, [model, *inputs, weights, state])
         array_files.check_writable(output, len(specs))
@@ -83,9 +83,9 @@ def command(
         options.check_output(save_state, [model, *inputs, weights], "--save-state")
         array_files.check_names_writable(save_state, calling.state_names(outline, "--save-state"))
     arrays = matching.gather(callee.entry, inputs, seed if random else None, size)
-    results = interruptibly(lambda: callee.entry(*arrays))
+    results = interruptibly(lambda: callee.run(arrays))
     if on_cpu:
-        _check(callee, results, on_cpu, interruptibly(lambda: on_cpu.entry(*arrays)), tolerance)
+        _check(callee, results, on_cpu, interruptibly(lambda: on_cpu.run(arrays)), tolerance)
     if output is not None:
         array_files.write_results(output, results, [spec.name for spec in specs])
     elif not check:
@@ -122,7 +122,7 @@ def _check(
     on_gpu: Callee, found: Sequence[Array], on_cpu: Callee, expected: Sequence[Array], tolerance: float | None
 ) -> None:
     """Reports on each result, and on the state that the entry writes."""
-    specs, states = on_gpu.entry.signature.results, on_gpu.changed_state
+    specs, states = on_gpu.result_specs, on_gpu.changed_state
     results_differing = sum(
         _differs(_title(index, spec, result), spec, result, wanted, tolerance)
         for index, (spec, result, wanted) in enumerate(zip(specs, found, expected, strict=True))

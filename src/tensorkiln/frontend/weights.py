@@ -44,7 +44,7 @@ class WeightTable:
                 )
         if self._roles.all_own_weights and not has_own:
             raise CompileError(
-                "external_weights=True needs a model that holds named weights, as PyTorch's do; "
+                "external_weights=True needs a model that holds named weights, as PyTorch's and ONNX's do; "
                 f"otherwise list the arguments that are weights, from {choices}"
             )
 

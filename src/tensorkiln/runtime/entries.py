@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -23,7 +24,8 @@ class Entry(_native.Caller):
 
     @property
     def signature(self) -> Signature:
-        return self._program.outline.entries[self._number].signature
+        signature, _, _, updates = self._program.outline.entries[self._number]
+        return replace(signature, results=signature.results[: -len(updates)]) if updates else signature
 
     @property
     def _number(self) -> int:
@@ -72,14 +74,16 @@ class Entry(_native.Caller):
         signature, _, _, updates = self._program.outline.entries[self._number]
         own = len(signature.results) - len(updates)
         given = [None] * own if out is None else list(out) if isinstance(out, tuple | list) else [out]
-        if len(given) != own:  # The caller has said where the new values go, or is mistaken.
-            return tuple(given)
-        labels = [arguments.label(n, signature.arguments[n]) for n in updates]
-        changed = (
-            self._borrow(values[n], x) or arguments.writable(x, values[n])
-            for n, x in zip(updates, labels, strict=True)
-        )
+        if len(given) != own:
+            raise ArgumentError(f"out has {len(given)} arrays, but there are {own} results")
+        labels = {n: arguments.label(n, signature.arguments[n]) for n in updates}
+        changed = (self._borrow(values[n], x) or arguments.writable(x, values[n]) for n, x in labels.items())
         return (*given, *changed)
+
+    def _without_updates(self, results: tuple[object, ...]) -> tuple[object, ...]:
+        specs = self.signature.results
+        kind: Any = results_type(tuple(spec.name for spec in specs))
+        return kind(*results[: len(specs)]) if kind else tuple(results)[: len(specs)]
 
     def _convert_out(self, index: int, value: object) -> object:
         if isinstance(value, np.ndarray):

@@ -13,6 +13,7 @@ from tensorkiln.frontend.ops.tensor import Tensor, common_shape, full, where
 
 _SERIES_END = 25  # Of Bessel functions. From here on, the asymptotic series reaches full precision.
 _MOST_TERMS = 100_000
+_HUGE_SHAPE = 1e7  # Of the incomplete gamma functions, whose series would need too many terms.
 
 
 def in_doubles(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -114,7 +115,7 @@ def incomplete_gammas(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         ]
 
     first = 1 / where(is_series, a, x + 1 - a)
-    state = [full(a.builder, (), 1, DType.F64), is_plain, first, first, x.like(1e300)]
+    state = [full(a.builder, (), 1, DType.F64), is_plain & (a < _HUGE_SHAPE), first, first, x.like(1e300)]
     total = loop(
         state, lambda n, is_busy, *_: (n < _MOST_TERMS) & is_busy.fold("or", 0, range(x.rank)), step
     )[2]
@@ -123,4 +124,10 @@ def incomplete_gammas(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     is_none = (x.equal(0) | a.equal(math.inf)) & (a > 0) & (x >= 0) & (x < math.inf)
     edge = where(is_all, 1, where(is_none, 0, x.like(math.nan)))
     lower, upper = where(is_series, direct, 1 - direct), where(is_series, 1 - direct, direct)
+    # The first terms of Temme's uniform expansion.
+    excess = (x - a) / a
+    depth = (a * abs(excess - excess.apply("log1p"))).apply("sqrt").apply("copysign", excess)
+    skew = (-depth * depth).apply("exp") / (3 * (2 * math.pi * a).apply("sqrt"))
+    lower = where(a < _HUGE_SHAPE, lower, (-depth).apply("erfc") / 2 + skew)
+    upper = where(a < _HUGE_SHAPE, upper, depth.apply("erfc") / 2 - skew)
     return where(is_plain, lower, edge), where(is_plain, upper, 1 - edge)

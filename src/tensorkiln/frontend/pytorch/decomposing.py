@@ -48,7 +48,8 @@ class Decompositions:
 
 def _definition(op: Any) -> Callable[..., Any]:
     """What eager PyTorch itself runs, if that is other ops; or else its reference."""
-    if op._can_decompose():
+    has_kernel = op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
+    if op._can_decompose() and not (has_kernel and op in decomposition_table):
         return op.decompose  # type: ignore[no-any-return]
     if op not in decomposition_table:
         raise UnsupportedError("this op is not supported")
@@ -59,7 +60,7 @@ def _trace(definition: Callable[..., Any], leaves: list[Any], tree: Any) -> Any:
     def function(*traced: Any) -> Any:
         supply = iter(traced)
         arguments, options = tree.unflatten([next(supply) if isinstance(x, TRACED) else x for x in leaves])
-        results = definition(*arguments, **options)
+        results = definition(*(list(x) if isinstance(x, list) else x for x in arguments), **options)
         if results is NotImplemented:
             raise UnsupportedError("this op is not supported")
         return pytree.tree_leaves(results)

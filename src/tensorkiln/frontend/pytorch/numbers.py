@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops import arithmetic
-from tensorkiln.frontend.ops.tensor import Tensor, complex_from, full, part_type, where
+from tensorkiln.frontend.ops.tensor import Tensor, complex_from, full, where
 from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.shapes.checked_builder import CheckedBuilder
 from tensorkiln.ir.index import Index, Sum, maximum, minimum, product
@@ -65,13 +65,14 @@ def as_tensor(builder: CheckedBuilder, x: Number, dtype: DType | None = None) ->
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
-    """As PyTorch converts: a float wraps into a small integer, and reaches a narrow float by way of f32."""
+    """As PyTorch converts on x86, where a float beyond an integer type gives its least value."""
     if x.dtype is dtype:
         return x
     if dtype is DType.BOOL:
         return x.unequal(0)
-    if part_type(x.dtype).is_float and dtype.is_integer and dtype.bits < 32:
-        return x.to(DType.I32).to(dtype)
+    if x.value.dtype.is_float and (dtype.is_signed or dtype is DType.U8):
+        word, x = DType.I64 if dtype in (DType.I64, DType.U8) else DType.I32, x.real.widened()
+        return where(x < -float(word.limits[0]), x.to(word), word.limits[0]).to(dtype)
     return x.to(dtype.wide).to(dtype) if dtype.is_float else x.to(dtype)
 
 

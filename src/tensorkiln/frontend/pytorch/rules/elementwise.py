@@ -265,4 +265,5 @@ _PRIMITIVES = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "nextafter", "round", "clone")},
     **{"where": "where.self", "shift_left": "__lshift__", "shift_right_arithmetic": "__rshift__"},
 }
+RULES["prims.fma"] = in_result_type(lambda x, y, z: x * y + z)
 RULES.update({f"prims.{primitive}": RULES[name] for primitive, name in _PRIMITIVES.items()})

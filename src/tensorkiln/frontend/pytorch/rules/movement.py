@@ -39,6 +39,11 @@ def reshape_as_traced(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(call.shape)
 
 
+@RULES.add("resize")
+def resize(call: Call, x: Tensor, size: Sequence[Index]) -> Tensor:
+    return x.reshape([x.value.size]).pad(0, 0, product(size) - x.value.size).reshape(size)
+
+
 @RULES.add("squeeze", "prims.squeeze")
 def squeeze(call: Call, x: Tensor, dim: Axes = None) -> Tensor:
     axes = [] if dim == [] else axes_of(x, dim)

@@ -12,7 +12,7 @@ from tensorkiln.frontend.ops.arithmetic import clamp
 from tensorkiln.frontend.ops.indexing import take
 from tensorkiln.frontend.ops.movement import counting, move_axis, repeat_each
 from tensorkiln.frontend.ops.resampling import cubic, filter_taps, filtered, interpolate, tent
-from tensorkiln.frontend.ops.tensor import Tensor, size_as, where
+from tensorkiln.frontend.ops.tensor import Tensor, full, size_as, where
 from tensorkiln.frontend.pytorch.numbers import Number, calculate
 from tensorkiln.frontend.pytorch.table import Call, Rules
 from tensorkiln.ir.index import Index, ceil_divide, exact_quotient, maximum, total
@@ -90,7 +90,8 @@ def smooth(call: Call, x: Tensor, size: Sequence[Index] | None, align_corners: b
         widest = math.ceil(1 / factor) if isinstance(factor, float) and not align_corners else widest
         taps = 2 * reach * (widest if is_filtered else 1) + 2 * is_filtered
         if is_bytes:
-            x = _in_fixed_point(x, axis, *filter_taps(length, places, weigh, stretch, taps, not is_filtered))
+            places, weights = filter_taps(length, places, weigh, stretch, taps, not is_filtered)
+            x = _in_fixed_point(x, axis, places, weights if is_filtered else _merged(places, weights, length))
         elif is_filtered:
             x = filtered(x, axis, places, weigh, stretch, taps)
         else:
@@ -98,13 +99,17 @@ def smooth(call: Call, x: Tensor, size: Sequence[Index] | None, align_corners: b
     return x
 
 
+def _merged(places: Tensor, weights: Tensor, length: Index) -> Tensor:
+    """The weights past each end join that of the last element."""
+    for is_outside, end in ((places <= 0, 0), (places >= size_as(places, length - 1), length - 1)):
+        joined = where(is_outside, weights, 0).sum(1, keep=True)
+        weights = where(places.equal(size_as(places, end)), joined, where(is_outside, 0, weights))
+    return weights
+
+
 def _in_fixed_point(x: Tensor, axis: int, places: Tensor, weights: Tensor) -> Tensor:
     """Bytes have weights of 16 bits, and are rounded after each axis."""
-    scales = (
-        counting(x.builder, _MOST_WEIGHT_BITS, DType.F64)
-        .like(2)
-        .apply("pow", counting(x.builder, _MOST_WEIGHT_BITS, DType.F64) + 1)
-    )
+    scales = (full(x.builder, (), 2, DType.I64) << counting(x.builder, _MOST_WEIGHT_BITS)).to(DType.F64)
     bits = (weights.fold("max", 0, [0, 1]) * scales + 0.5 < 2**15).to(DType.I32).sum(0)
     whole = (weights * (bits.like(1) << bits).to(DType.F64)).apply("round_away").to(DType.I32)
     sums = (take(move_axis(x, axis, -1), -1, places).to(DType.I32) * whole).sum(-1)

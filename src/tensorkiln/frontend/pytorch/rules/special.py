@@ -18,6 +18,10 @@ from tensorkiln.frontend.pytorch.table import Call, Rules
 RULES = Rules()
 
 
+def _is_pole(x: Tensor) -> Tensor:
+    return (x <= 0) & x.equal(x.apply("floor"))
+
+
 def _digamma(x: Tensor) -> Tensor:
     return where(x.equal(0), x.like(math.inf).apply("copysign", -x), gamma.digamma(x))
 
@@ -38,7 +42,7 @@ _FUNCTIONS: dict[tuple[str, ...], Callable[..., Tensor]] = {
     ("special_spherical_bessel_j0",): lambda x: where(
         x.equal(0), 1, where(arithmetic.is_infinite(x), 0, x.apply("sin") / x)
     ),
-    ("special_zeta",): gamma.zeta,
+    ("special_zeta",): lambda s, q: where(s.equal(1) | (~(s < 1) & _is_pole(q)), math.inf, gamma.zeta(s, q)),
 }
 RULES.update({name: in_result_type(function) for names, function in _FUNCTIONS.items() for name in names})
 
@@ -46,7 +50,10 @@ RULES.update({name: in_result_type(function) for names, function in _FUNCTIONS.i
 @RULES.add("polygamma")
 def polygamma(call: Call, n: int, x: Tensor) -> Tensor:
     (x,) = call.promoted(x)
-    return gamma.polygamma(x.like(n), x) if n else _digamma(x)
+    if n == 0:
+        return _digamma(x)
+    result = where(_is_pole(x), math.inf if n % 2 else -math.inf, gamma.polygamma(x.like(n), x))
+    return result if n == 1 else where(x.equal(math.inf), math.nan, result)
 
 
 _Step = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # From x, k, and the members k and k - 1.
@@ -73,15 +80,15 @@ _POLYNOMIALS: dict[str, tuple[Callable[[Tensor], Tensor], _Step]] = {
 @RULES.add(*(f"special_shifted_chebyshev_polynomial_{kind}" for kind in "tuvw"))
 def polynomial(call: Call, x: Number, n: Number) -> Tensor:
     first, recur = _POLYNOMIALS[call.name.removeprefix("special_").removeprefix("shifted_")]
-    at, degree = broadcast_together(call.tensor(x), arithmetic.truncate(call.tensor(n)))
+    at, degree = broadcast_together(call.tensor(x), call.tensor(call.tensor(n), DType.I64))
     at = 2 * at - 1 if "shifted" in call.name else at
 
     def is_busy(k: Tensor, last: Tensor) -> Tensor:
-        return (k.to(at.dtype) < degree) & (degree < math.inf) & last.equal(last)
+        return (k < degree) & last.equal(last)
 
     def step(k: Tensor, last: Tensor, before: Tensor) -> list[Tensor]:
         return [k + 1, where(is_busy(k, last), recur(at, k.to(at.dtype), last, before), last), last]
 
     state = [full(call.builder, (), 1, DType.I64), first(at), at.like(1)]
     _, result, _ = loop(state, lambda k, last, _: is_busy(k, last).fold("or", 0, range(at.rank)), step)
-    return where((degree > 0) & (degree < math.inf), result, degree.equal(0).to(at.dtype))
+    return where(degree > 0, result, degree.equal(0).to(at.dtype))

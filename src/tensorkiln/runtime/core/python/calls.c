@@ -240,7 +240,7 @@ static PyObject *run_with_updates(Call *call, PyObject *const *args, PyObject *d
   out = values ? PyObject_CallMethod((PyObject *)call->self, "_with_updates", "NO", values, out ? out : Py_None) : NULL;
   PyObject *results = out ? run(call, args, donate, out) : NULL;
   Py_XDECREF(out);
-  return results;
+  return results ? PyObject_CallMethod((PyObject *)call->self, "_without_updates", "(N)", results) : NULL;
 }
 
 /* With `only` set, `args` is one value, which is checked as that argument. */
