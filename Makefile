@@ -8,7 +8,7 @@ CORE := $(wildcard src/tensorkiln/runtime/core/*.[ch] src/tensorkiln/runtime/cor
 ELSEWHERE := --ignore tests/extras --ignore tests/plugin --ignore tests/pytorch
 ON_THE_PLUGIN := JAX_PLATFORMS=tensorkiln $(BIN)/python -m pytest -q -n 2 tests/plugin tests/hosted
 
-.PHONY: environment demo sentence-example gpt2-example test test-extras test-torch test-frontend test-install lint bench gpu-check-bundle clean
+.PHONY: environment demo sentence-example language-example test test-extras test-torch test-frontend test-install lint bench gpu-check-bundle clean
 
 demo: $(VENV)/has-jax
 	$(BIN)/python examples/demo.py
@@ -19,11 +19,16 @@ sentence-example: $(VENV)/has-examples
 	$(BIN)/python examples/sentence_embedding/build.py build/minilm.kiln
 	$(BIN)/python examples/sentence_embedding/check.py build/minilm.kiln
 
-# Downloads DistilGPT2 (350 MB), compiles it from PyTorch and checks it against PyTorch.
-gpt2-example: $(TORCH_VENV)/has-pytorch
+# Downloads SmolLM2-135M-Instruct (270 MB), compiles it from PyTorch, and gets one answer from Python and from C.
+language-example: CHAT = $(TORCH_VENV)/bin/python examples/language_model/generate.py build/chat.kiln "What is a kiln?"
+language-example: $(TORCH_VENV)/has-pytorch
 	mkdir -p build
-	$(TORCH_VENV)/bin/python examples/gpt2/build.py build/gpt2.kiln
-	$(TORCH_VENV)/bin/python examples/gpt2/generate.py build/gpt2.kiln "The best way to learn pottery is" --tokens 8
+	$(TORCH_VENV)/bin/python examples/language_model/build.py build/chat.kiln --quantize int8
+	$(TORCH_VENV)/bin/tensorkiln export --runtime -o build/libtensorkiln.so
+	$(CC) examples/language_model/generate.c -Ibuild -Lbuild -ltensorkiln -Wl,-rpath,'$$ORIGIN' -o build/generate
+	$(CHAT) --tokens 40 > build/answer.txt
+	build/generate build/chat.kiln build/chat.vocabulary 40 $$($(CHAT) --numbers) | diff build/answer.txt -
+	cat build/answer.txt
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n 2 $(ELSEWHERE) -m "not slow"
