@@ -12,6 +12,7 @@ from tensorkiln.frontend.pytorch.rules import (
     numbers,
     pooling,
     products,
+    quantized,
     random,
     recurrent,
     reductions,
@@ -22,7 +23,7 @@ from tensorkiln.frontend.pytorch.rules import (
 
 _FAMILIES = (
     *(attention, convolutions, creation, elementwise, factorisations, indexing, movement, normalization),
-    *(numbers, pooling, products, random, recurrent, reductions, resampling, sorting, special),
+    *(numbers, pooling, products, quantized, random, recurrent, reductions, resampling, sorting, special),
 )
 RULES = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 # These take a position that was read from a tensor.
