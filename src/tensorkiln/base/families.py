@@ -1,6 +1,6 @@
 """What layout, fusion and packing know of the targets. Targets of one family share a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorkiln.base.targets import CpuTarget, Target
 
@@ -16,9 +16,13 @@ class TargetFamily:
     products_share_rows: bool = False
     # Whether an elementwise program stores only its results, whatever that recomputes.
     in_one_pass: bool = False
+    # Whether narrow products are taken as `WordDot`s.
+    multiplies_words: bool = False
+    # Whether that goes for bf16 too, which is so only if one of the targets has an instruction for it.
+    multiplies_halves: bool = field(default=False, compare=False)
 
 
-CPUS = TargetFamily("cpu", panel_bytes=64, unpacked_rows=56, products_share_rows=True)
+CPUS = TargetFamily("cpu", panel_bytes=64, unpacked_rows=56, products_share_rows=True, multiplies_words=True)
 GPUS = TargetFamily("gpu")
 
 

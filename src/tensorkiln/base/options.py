@@ -13,6 +13,8 @@ from tensorkiln.base.targets import MOST_BLOCK_THREADS
 _MOST_UNROLLED = 64
 _MOST_SUPPORTED_RANK = 32
 
+PRECISIONS, QUANTIZATIONS = ("bf16", "tf32"), ("int8", "int4")
+
 OpenShape: TypeAlias = tuple[int | None, ...]
 
 
@@ -36,6 +38,21 @@ class ShapeOptions:
     same_shape: tuple[int, ...] = ()  # Positions among the arguments and then the results.
     max_supported_rank: int = 5
     check_indices: bool = False  # An index out of range ends the call.
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What the caller lets products lose."""
+
+    products: str | None = None  # They may round their operands to this type.
+    quantize: str | None = None  # Their weights are stored in this type.
+
+
+def read_precision(precision: Any, quantize: Any) -> Precision:
+    for name, given, choices in (("precision", precision, PRECISIONS), ("quantize", quantize, QUANTIZATIONS)):
+        if given is not None and not (isinstance(given, str) and given in choices):
+            raise CompileError(f"{name} must be {', '.join(map(repr, choices))} or None, but is {given!r}")
+    return Precision(precision, quantize)
 
 
 def read_options(ftz: object, tile_sizes: object, unroll_factors: object, index_64bit: object) -> Options:

@@ -15,6 +15,7 @@ class CpuTarget:
     features: tuple[str, ...]  # What the code may use, and so what the loader demands. LLVM's names.
     vector_bytes: int
     vector_registers: int
+    base: str | None = None  # If it only adds instructions for narrow products to another target.
 
     @property
     def triple(self) -> str:
@@ -23,6 +24,16 @@ class CpuTarget:
     @property
     def has_fma(self) -> bool:
         return self.architecture == "aarch64" or "fma" in self.features
+
+    @property
+    def adds_bytes(self) -> bool:
+        """Whether one instruction sums four products of bytes."""
+        return not {"avx512vnni", "avxvnni", "dotprod"}.isdisjoint(self.features)
+
+    @property
+    def adds_halves(self) -> bool:
+        """Whether one instruction sums two products of bf16."""
+        return not {"avx512bf16", "bf16"}.isdisjoint(self.features)
 
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
@@ -38,6 +49,23 @@ CPU_TARGETS = {
         CpuTarget("x86-64-v2", "x86_64", _V2, vector_bytes=16, vector_registers=16),
         CpuTarget("aarch64", "aarch64", ("neon",), vector_bytes=16, vector_registers=32),
     )
+}
+# `host` and the group `cpu` add those of these that a program has a use for.
+EXTENDED_TARGETS = {
+    name: replace(CPU_TARGETS[base], name=name, features=(*CPU_TARGETS[base].features, *more), base=base)
+    for name, base, more in (
+        ("x86-64-v4-bf16", "x86-64-v4", ("avx512vnni", "avx512bf16")),
+        ("x86-64-v4-vnni", "x86-64-v4", ("avx512vnni",)),
+        ("x86-64-v3-vnni", "x86-64-v3", ("avxvnni",)),
+        ("aarch64-bf16", "aarch64", ("dotprod", "bf16")),
+        ("aarch64-dot", "aarch64", ("dotprod",)),
+    )
+}
+# The best first. Each has more features than those after it, which is how the runtime ranks them.
+RANKED_TARGETS = {
+    target.name: target
+    for base in CPU_TARGETS.values()
+    for target in (*(x for x in EXTENDED_TARGETS.values() if x.base == base.name), base)
 }
 
 
@@ -126,7 +154,7 @@ def gpu_target(name: str) -> GpuTarget:
     if base not in GPU_TARGETS:
         families = [family for family in ("sm_", "compute_", "gfx") if base.startswith(family)]
         known = [x for x in GPU_TARGETS if x.startswith(tuple(families))]
-        known = known or ["host", *CPU_TARGETS, "sm_XX", "compute_XX", "gfxXXX", "gpu-sim", *GROUPS]
+        known = known or ["host", *RANKED_TARGETS, "sm_XX", "compute_XX", "gfxXXX", "gpu-sim", *GROUPS]
         raise CompileError(f"unknown target {name!r}; the targets are {', '.join(known)}")
     target = GPU_TARGETS[base]
     allowed = [feature + sign for feature in _AMD_PROCESSORS.get(base, (0, ()))[1] for sign in "+-"]
@@ -140,29 +168,34 @@ def gpu_target(name: str) -> GpuTarget:
 def names_target(name: str, target: Target | None) -> bool | None:
     """Whether the name is the target's, or its kind's. None if the name means nothing."""
     kinds = ("all", "cpu", "x86_64", "gpu", "cuda", "rocm")
-    if name not in (*kinds, *CPU_TARGETS) and name.split(":")[0] not in GPU_TARGETS:
+    if name not in (*kinds, *RANKED_TARGETS) and name.split(":")[0] not in GPU_TARGETS:
         return None
     if not isinstance(target, GpuTarget):
-        return target is not None and name in ("all", "cpu", target.architecture, target.name)
+        return target is not None and name in ("all", "cpu", target.architecture, target.name, target.base)
     own = ["all", "gpu", target.name, target.processor, {"hip": "rocm"}.get(target.platform, target.platform)]
     if target.platform == "cuda":  # Machine code is made from the PTX of the same number.
         own += [f"sm_{target.capability}", f"compute_{target.capability}"]
     return name in own
 
 
-def resolve_targets(names: str | Iterable[str], host: str) -> tuple[Target, ...]:
-    """Expand groups and `host`, drop repeats, and put the targets in one fixed order."""
+def listed_names(names: str | Iterable[str]) -> list[str]:
     if not isinstance(names, Iterable):
         raise CompileError(f"targets must be a name such as 'host', or a list of names, but is {names!r}")
-    listed = names.split(",") if isinstance(names, str) else names
+    return list(
+        filter(None, (str(x).strip() for x in (names.split(",") if isinstance(names, str) else names)))
+    )
+
+
+def resolve_targets(names: str | Iterable[str], host: str) -> tuple[Target, ...]:
+    """Expand groups and `host`, drop repeats, and put the targets in one fixed order."""
     wanted: dict[str, None] = {}
-    for name in filter(None, (str(name).strip() for name in listed)):
+    for name in listed_names(names):
         wanted.update(dict.fromkeys(GROUPS.get(name, [host if name == "host" else name])))
     if not wanted:
         raise CompileError("the list of targets is empty; name at least one, such as 'host'")
     order = list(GPU_TARGETS)
     gpus = sorted(
-        {gpu_target(name) for name in wanted if name not in CPU_TARGETS},
+        {gpu_target(name) for name in wanted if name not in RANKED_TARGETS},
         key=lambda target: (order.index(target.name.split(":")[0]), target.name),
     )
     for first, second in pairwise(gpus):
@@ -172,4 +205,4 @@ def resolve_targets(names: str | Iterable[str], host: str) -> tuple[Target, ...]
             raise CompileError(
                 f"the targets {first.name} and {second.name} overlap; fix the same settings in both"
             )
-    return (*(target for name, target in CPU_TARGETS.items() if name in wanted), *gpus)
+    return (*(target for name, target in RANKED_TARGETS.items() if name in wanted), *gpus)

@@ -88,6 +88,8 @@ if TYPE_CHECKING:
     multiple=True,
     help="Replace a kernel with a .ll, .ptx, .cubin or .hsaco.",
 )
+@click.option("--precision", type=click.Choice(["bf16", "tf32"]), help="Let products round their operands.")
+@click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Store products' weights in this type.")
 @click.option("--check-indices", is_flag=True, help="Make an index out of range an error (PyTorch and ONNX).")
 @click.option("--ftz", is_flag=True, help="Flush subnormal numbers to zero.")
 @click.option(
@@ -113,6 +115,8 @@ def command(
     link: tuple[str, ...],
     object_path: tuple[str, ...],
     substitute: tuple[str, ...],
+    precision: str | None,
+    quantize: str | None,
     check_indices: bool,
     ftz: bool,
     ptxas: str | None,
@@ -166,6 +170,8 @@ def command(
             link=list(map(_read_link, link)),
             object_path=[folder for listed in object_path for folder in _read_folders(listed)],
             substitute=list(map(_read_substitute, substitute)),
+            precision=precision,
+            quantize=quantize,
             check_indices=check_indices,
             ftz=ftz,
             ptxas=ptxas,

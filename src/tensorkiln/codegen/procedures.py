@@ -16,6 +16,7 @@ from tensorkiln.codegen import memory
 from tensorkiln.codegen.externs import call_extern, call_scalar_extern
 from tensorkiln.codegen.functions import FUNCTION_ATTRIBUTES, emit_operation
 from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
+from tensorkiln.codegen.word_products import emit_word_product
 from tensorkiln.codegen.writer import Function, Module, Operand, element_type, literal
 from tensorkiln.ir.externs import Callee, Extern
 from tensorkiln.ir.index import Atom, Symbol
@@ -37,6 +38,7 @@ from tensorkiln.ir.loops import (
     Shuffle,
     Stack,
     WarpProduct,
+    WordProduct,
 )
 from tensorkiln.ir.opcodes import Opcode, is_opcode
 
@@ -156,6 +158,9 @@ class Emitter:
                 return memory.splat(f, operands[0], instruction.results[0].lanes)
             case Shuffle(picks):
                 return memory.shuffle(f, operands[0], operands[1], picks)
+            case WordProduct():
+                assert isinstance(self.target, CpuTarget)
+                return emit_word_product(f, op, *operands, target=self.target)
             case Lanes(items):
                 return memory.vector_literal(items, instruction.results[0].dtype)
             case "gather":

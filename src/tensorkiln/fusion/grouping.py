@@ -188,6 +188,8 @@ def _choose_rows(unit: Unit, group: Group, reads: list[Read], family: TargetFami
         return "the kernel would have too many stages"
     if any(leader.space.kind in (Kind.SORT, Kind.SCAN) for leader in leaders):
         return "sorts and scans stand alone"
+    if any(isinstance(leader.node.op, g.WordDot) for leader in leaders):
+        return "a product of words has a launch of its own"
     is_static = all(isinstance(leader.size * product(leader.space.inner), int) for leader in leaders)
     products = [leader for leader in leaders if leader.batch_axes is not None]
     work = sum(leader.work // (8 if leader in products else 1) for leader in leaders)

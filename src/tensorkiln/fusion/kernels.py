@@ -146,4 +146,5 @@ class _KernelWriter:
             combiner=tuple(x for work in works for x in work.combiner),
             commutative=isinstance(op, g.Reduce) and op.commutative,
             kept=op.kept if isinstance(op, g.Sort) else None,
+            words=op.words if isinstance(op, g.WordDot) else None,
         )

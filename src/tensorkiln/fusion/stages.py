@@ -14,6 +14,7 @@ from tensorkiln.ir.graph import Node
 from tensorkiln.ir.index import Index, Shape, bounds, maximum, product, strides
 from tensorkiln.ir.kernel import Kind
 from tensorkiln.ir.scalar import Expr, argument, select
+from tensorkiln.ir.words import Words
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ def space_of(node: Node) -> Domain:
             return Domain(
                 Kind.CONTRACT, shape, tuple(sizes[label] for label in sorted(sizes) if label >= len(shape))
             )
+        case g.WordDot(_, labels):
+            *extents, words = node.operands[1].shape
+            summed = (
+                size for label, size in sorted(zip(labels, extents, strict=True)) if label >= len(shape)
+            )
+            return Domain(Kind.CONTRACT, shape, (*summed, words))
         case g.Scan(axis) | g.Sort(axis):
             kind = Kind.SCAN if isinstance(node.op, g.Scan) else Kind.SORT
             return Domain(kind, (*shape[:axis], *shape[axis + 1 :]), (node.operands[0].shape[axis],))
@@ -97,6 +104,14 @@ def work_of(
                 start, stop = (expander.element(x, ()).to(term.dtype) for x in node.operands[2:])
                 is_counted = (term >= start) & (term < stop)
                 factors = [select(is_counted, x, 0) for x in factors]
+            return Work(at, results, tuple(factors))
+        case g.WordDot(left, right, words):
+            *labelled, word = (*at, *inner)
+            rows, columns = ([labelled[label] for label in labels] for labels in (left, right))
+            places = [*rows, word], [*columns, word], rows, rows, columns
+            factors = list(map(expander.element, node.operands, places))
+            if words is Words.NIBBLES:
+                factors.append(expander.element(node.operands[0], [*rows, node.operands[1].shape[-1] + word]))
             return Work(at, results, tuple(factors))
         case g.Scan(axis, reverse):
             step = node.results[0].shape[axis] - 1 - inner[0] if reverse else inner[0]

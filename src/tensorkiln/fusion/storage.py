@@ -15,10 +15,12 @@ from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Region, Value
 from tensorkiln.ir.index import Index, Shape, estimate, product
 from tensorkiln.ir.opcodes import CALL_COST, OPCODES
+from tensorkiln.ir.unpacking import unpacking_behind
 
 # Consumers always inline these, even when something else needs them in memory.
 FREE = (g.Scalar, g.Size, g.Iota, g.Broadcast)
 _VIEWS = (g.Reshape, g.Transpose, g.Slice, g.Windows, g.Strided, g.Stored)
+_PRODUCTS = (g.Dot, g.WordDot)
 _INLINABLE = (*FREE, *_VIEWS, g.Elementwise, g.Apply, g.Pad, g.Concatenate, g.Gather)
 
 
@@ -115,6 +117,7 @@ class _Chooser:
             for value in updated_by(node)
         }
         self.overhung: set[Value] = set()  # Evaluated past their edges, for a padding or a concatenation.
+        self.unpacking: set[Value] = set()  # A product computes these as it reads, from far less memory.
         self.recomputation: dict[Value, _Recomputation] = {}
         self.reads_updated: dict[Value, frozenset[Value]] = {
             value: frozenset([value]) for value in self.updated
@@ -155,7 +158,9 @@ class _Chooser:
         targets = updated_by(node)
         self._require(*targets)
         for number, operand in enumerate(node.inputs()[len(targets) :]):
-            if isinstance(node.op, g.Dot):
+            if isinstance(node.op, g.Dot) and (unpacking := unpacking_behind(operand)):
+                self.unpacking |= unpacking
+            elif isinstance(node.op, _PRODUCTS):
                 self._require_behind_views(operand)
             elif not self.reads_updated.get(operand, frozenset()).isdisjoint(targets):
                 self._require(operand)  # Reading the target while writing it would force a whole copy.
@@ -163,7 +168,7 @@ class _Chooser:
                 self._require(operand)
             path = (
                 self.paths.setdefault(("operand", number), len(self.paths))
-                if isinstance(node.op, g.Dot)
+                if isinstance(node.op, _PRODUCTS)
                 else -1
             )
             self.uses[operand].add(_Use(node, path, repeats=operand.rank == 0))
@@ -197,7 +202,11 @@ class _Chooser:
         if isinstance(node.op, g.Stored):
             self._require(value)
             return
-        if not isinstance(node.op, FREE) and self._is_worth_storing(value, uses):
+        if (
+            not isinstance(node.op, FREE)
+            and value not in self.unpacking
+            and self._is_worth_storing(value, uses)
+        ):
             self._require(value)
         if value in self.stored:
             uses = {_Use(node, -1, repeats=False), *(uses if isinstance(node.op, FREE) else ())}
@@ -240,7 +249,9 @@ class _Chooser:
         if isinstance(op, _VIEWS):
             # A product reads through any layout, and its packed operands are transposed views.
             repeated = (use.stage for use in uses if use.stage.results[0].depth > value.depth)
-            return isinstance(op, g.Transpose) and not all(isinstance(stage.op, g.Dot) for stage in repeated)
+            return isinstance(op, g.Transpose) and not all(
+                isinstance(stage.op, _PRODUCTS) for stage in repeated
+            )
         if any(self.stage_ops[use.stage] >= policy.STAGE_OPS for use in uses):
             return True
         if isinstance(op, g.Concatenate):
@@ -259,7 +270,7 @@ class _Chooser:
             # Padding under a pooling window is a few comparisons, and a copy would cost more.
             return in_inner_loop or not (isinstance(op, g.Pad) and cost <= policy.RECOMPUTED_COST)
         # Right after a product or a reduction, storing costs nothing: it becomes the epilogue.
-        is_epilogue = any(isinstance(source.op, g.Dot | g.Reduce) for source in sources)
+        is_epilogue = any(isinstance(source.op, (*_PRODUCTS, g.Reduce)) for source in sources)
         return cost > policy.RECOMPUTED_COST or len(sources) > 1 or is_epilogue
 
 

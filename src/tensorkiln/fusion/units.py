@@ -97,7 +97,7 @@ def describe(node: Node, stored: set[Value]) -> Unit:
     inner = tuple(Var(f"q{number}", size).value for number, size in enumerate(space.inner))
     work = work_of(node, Expander(stored, read), at, inner)
     ops = sum(1 for part in walk([*work.results, *work.inputs, *work.combiner]) if part.operands)
-    batch_axes = _batch_axes(axes, work.inputs) if space.kind is Kind.CONTRACT else None
+    batch_axes = _batch_axes(axes, work.inputs[:2]) if space.kind is Kind.CONTRACT else None
     last = [axis for axis in axes if axis.extent != 1][-1:]
     strides = (
         stride_of(x.index, axis)

@@ -19,6 +19,7 @@ from tensorkiln.base.signature import Signature
 from tensorkiln.ir.externs import Callee, Extern
 from tensorkiln.ir.index import Index, Shape, bounds, product
 from tensorkiln.ir.opcodes import Opcode
+from tensorkiln.ir.words import Words
 
 
 class Type(NamedTuple):
@@ -237,6 +238,19 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class WordDot:
+    """A `Dot` of u32 words, for a CPU. The operands are the `WordFactors`, but for the last.
+
+    Both operands have a last axis with no label: the words of one group, of which the left has twice as many
+    if the right holds nibbles. Offsets and scales have only the labelled axes of their side.
+    """
+
+    left_labels: tuple[int, ...]
+    right_labels: tuple[int, ...]
+    words: Words
+
+
+@dataclass(frozen=True)
 class While:
     """Operands: the first state. Regions: the condition and the body, each taking the state."""
 
@@ -273,6 +287,7 @@ Op: TypeAlias = (
     | Scan
     | Sort
     | Dot
+    | WordDot
     | While
     | Case
 )

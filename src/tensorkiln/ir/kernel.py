@@ -30,6 +30,7 @@ from tensorkiln.ir.scalar import (
     from_bits,
     walk,
 )
+from tensorkiln.ir.words import Words
 
 
 class Store(NamedTuple):
@@ -64,6 +65,7 @@ class Stage:
     combiner: tuple[Expr, ...] = ()  # Of 2n arguments: the n so far, then the n next.
     commutative: bool = False
     kept: int | None = None  # A sort may store only so many of its first elements.
+    words: Words | None = None  # If set, a contraction's inputs are the `WordFactors`.
 
     def store_expressions(self) -> list[Expr]:
         parts = (part for store in self.stores for part in (store.value, store.offset, store.condition))
@@ -203,6 +205,7 @@ def _node_text(node: Expr, operands: list[str]) -> str:
 
 def _stage_lines(stage: Stage) -> list[str]:
     order = " in any order" if stage.commutative else "" if stage.kept is None else f" keeping {stage.kept}"
+    order += f" of {stage.words}" if stage.words else ""
     lines = [f"  {stage.kind}({', '.join(stage.axes)}) over({', '.join(stage.inner)}){order}"]
     names: dict[Expr | None, str] = {}
     known: dict[str, str] = {}  # Numbering by content makes the text blind to how nodes are shared.

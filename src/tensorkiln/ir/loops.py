@@ -68,6 +68,17 @@ class Shuffle:
 
 
 @dataclass(frozen=True, slots=True)
+class WordProduct:
+    """In each lane, adds the products of the numbers in a left and a right u32 to a sum. For a CPU.
+
+    They are pairs of bf16; or the left are signed bytes, and the right ones are as `factors` says: "small"
+    are from 0 to 127, and "bounded" from -127 to 127.
+    """
+
+    factors: Literal["unsigned", "small", "signed", "bounded", "halves"]
+
+
+@dataclass(frozen=True, slots=True)
 class Stack:
     """A pointer to elements of the running thread's own."""
 
@@ -152,6 +163,7 @@ ValueOp: TypeAlias = (
     ]
     | Lanes
     | Shuffle
+    | WordProduct
     | Callee
     | Stack
     | Scratch

@@ -8,6 +8,7 @@ from tensorkiln.ir.index import Index, Symbol, Var, leaves, minimum, product, su
 from tensorkiln.ir.kernel import Kernel, Kind, Stage
 from tensorkiln.ir.opcodes import is_opcode
 from tensorkiln.ir.scalar import Access, Argument, Buffer, Expr, Holds, Position, walk
+from tensorkiln.ir.words import Words
 
 _NOT_ARITHMETIC = ("convert", "bitcast", "select")
 
@@ -56,7 +57,10 @@ class _Counter:
         everywhere = outer.union(stage.inner)
         stored = outer if stage.kind in (Kind.REDUCE, Kind.CONTRACT) else everywhere
         self._add_values([*stage.inputs, *stage.store_expressions()], stored)
-        if stage.kind is Kind.CONTRACT:
+        if stage.words:
+            terms = {Words.HALVES: 2, Words.NIBBLES: 8}.get(stage.words, 4)
+            self.operations.append(_points(everywhere) * 2 * terms)
+        elif stage.kind is Kind.CONTRACT:
             self.operations.append(_points(everywhere) * (2 * stage.inputs[0].dtype.is_float))
         elif stage.kind is not Kind.SORT:
             self.operations.append(_points(everywhere) * sum(map(_is_arithmetic, walk(stage.combiner))))

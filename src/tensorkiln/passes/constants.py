@@ -19,7 +19,7 @@ from tensorkiln.ir.scalar import from_bits
 FOLDED_ELEMENTS = 4096
 
 _ON_BITS = ("bitcast", "select", "neg", "abs")
-_EXACT: dict[str, Callable[..., Any]] = {
+EXACT: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "mul": np.multiply, "select": np.where},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{
@@ -128,7 +128,7 @@ def _elementwise(opcode: Opcode, arrays: list[Array], source: DType, dtype: DTyp
         return np.array(arrays[0]).view(dtype.numpy)
     by_kind = _EXACT_ON_FLOATS if source.is_float else _EXACT_ON_INTEGERS
     function = (
-        _EXACT.get(opcode)
+        EXACT.get(opcode)
         or by_kind.get(opcode)
         or (source is not DType.BOOL and _EXACT_ON_NUMBERS.get(opcode))
     )

@@ -10,11 +10,8 @@ from collections.abc import Sequence
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Region, Type, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.passes.matrix_products import inverse
 from tensorkiln.passes.rewriting import Rewriter
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def sink_through_elementwise(
@@ -35,7 +32,7 @@ def sink_through_elementwise(
     transpose = others[0].op
     if not isinstance(transpose, g.Transpose) or any(x.op != transpose for x in others):
         return None
-    before = [b.transpose(x, _inverse(transpose.order)) for x in operands]
+    before = [b.transpose(x, inverse(transpose.order)) for x in operands]
     return b.transpose(b.emit(op, before, [Type(type.dtype, before[0].shape)])[0], transpose.order)
 
 
@@ -47,7 +44,7 @@ def _untransposed(b: GraphBuilder, x: Value) -> tuple[Value, tuple[int, ...]] | 
     if not isinstance(op, g.Pad | g.Windows) or (found := _untransposed(b, x.operands[0])) is None:
         return None
     source, order = found
-    back = _inverse(order)
+    back = inverse(order)
     steps = tuple(op.steps[axis] for axis in back)
     moved: g.Op
     if isinstance(op, g.Pad):
@@ -55,7 +52,7 @@ def _untransposed(b: GraphBuilder, x: Value) -> tuple[Value, tuple[int, ...]] | 
     else:
         moved = g.Windows(steps, tuple(op.dilations[axis] for axis in back))
         order = (*order, *(axis + len(order) for axis in order))
-    shape = tuple(x.shape[axis] for axis in _inverse(order))
+    shape = tuple(x.shape[axis] for axis in inverse(order))
     return b.emit(moved, [source, *x.operands[1:]], [Type(x.dtype, shape)])[0], order
 
 
@@ -85,7 +82,7 @@ def orient_product(rewriter: Rewriter, node: Node, operands: list[Value]) -> lis
         return None
     if product.shape[last] == 1 or any(map(_has_windows, product.operands)):
         return None
-    place = _inverse([*(axis for axis in range(product.rank) if axis != last), last])
+    place = inverse([*(axis for axis in range(product.rank) if axis != last), last])
     left, right = (
         [place[x] if x < product.rank else x for x in labels]
         for labels in (dot.left_labels, dot.right_labels)

@@ -1,8 +1,11 @@
 """The graph passes, in order. Each rewrite also shares equal nodes, hoists invariants and drops dead code."""
 
-from tensorkiln.ir.graph import Graph
+from tensorkiln.base.options import Precision
+from tensorkiln.ir.graph import Dot, Graph
 from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.ir.unpacking import unpacking_behind
 from tensorkiln.passes.batch_last import put_batches_last
+from tensorkiln.passes.coded_weights import lay_out_codes
 from tensorkiln.passes.combiners import free_the_order
 from tensorkiln.passes.concatenations import join_in_rounds
 from tensorkiln.passes.control_flow import (
@@ -12,7 +15,9 @@ from tensorkiln.passes.control_flow import (
     take_known_branch,
 )
 from tensorkiln.passes.layout import orient_product
+from tensorkiln.passes.matrix_products import unwidened
 from tensorkiln.passes.multiply_add import fuse_multiply_add
+from tensorkiln.passes.narrow_products import Narrower
 from tensorkiln.passes.rewriting import Rule, rewrite
 from tensorkiln.passes.simplifier import Simplifier
 from tensorkiln.passes.sparse_sums import add_in_place
@@ -30,6 +35,16 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
         scatter_to_known_place,
     )
     return put_batches_last(rewrite(add_in_place(graph), Simplifier(), *sharing, *simplifying))
+
+
+def narrow(graph: Graph, narrower: Narrower) -> Graph:
+    """Most programs have nothing narrow, and are not copied."""
+    operands = (x for node in graph.body.walk() if isinstance(node.op, Dot) for x in node.operands[:2])
+    if narrower.precision == Precision() and not any(
+        unwidened(x) is not x or unpacking_behind(x) for x in operands
+    ):
+        return graph
+    return rewrite(graph, GraphBuilder(), narrower, lay_out_codes)
 
 
 def finish(graph: Graph, *packing: Rule) -> Graph:

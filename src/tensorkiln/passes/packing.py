@@ -11,21 +11,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.base.families import TargetFamily
-from tensorkiln.base.memory import require_memory
 from tensorkiln.ir import graph as g
-from tensorkiln.ir.contents import Array, Contents
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
-from tensorkiln.ir.index import Index, bounds, estimate, is_at_most, product
-from tensorkiln.passes.constants import is_widening, move, static
+from tensorkiln.ir.index import Index, estimate, is_at_most, product
+from tensorkiln.passes.constants import static
 from tensorkiln.passes.rewriting import Rewriter
-from tensorkiln.passes.set_up import prepared
+from tensorkiln.passes.weights import Weight, WeightStore, is_view, weight_behind
 
 # Smaller operands stay in L1 in any layout.
 _LEAST_BYTES = 8 * 1024
@@ -48,32 +46,16 @@ class _Panels(NamedTuple):
         return [*range(self.leading), last, *range(self.leading, last), last + 1]
 
 
-class _Weight(NamedTuple):
-    """A constant or a prepared array, and the views that lead from it to a value, widenings aside."""
-
-    root: Value
-    views: tuple[Value, ...]
-
-
-class PackedWeights:
-    """A module's packed constants, which its entries and its families of targets share."""
-
-    def __init__(self, panel_bytes: int) -> None:
-        self.panel_bytes = panel_bytes
-        self.contents = Contents()
-        self.arrays: dict[object, Array] = {}
-
-
 class Packer:
     """A rule for all the graphs of a module."""
 
     def __init__(
-        self, graphs: Iterable[Graph], family: TargetFamily, shared: PackedWeights, set_up: GraphBuilder
+        self, graphs: Iterable[Graph], family: TargetFamily, shared: WeightStore, set_up: GraphBuilder
     ) -> None:
         self._family, self._shared, self._set_up = family, shared, set_up
         layouts: dict[object, set[object]] = defaultdict(set)
         for weight, panels in (use for graph in graphs for use in self._uses_of_weights(graph)):
-            layouts[self._identity(weight)].add(panels and _layout(weight, panels))
+            layouts[self._shared.identity(weight)].add(panels and _layout(weight, panels))
         self._packed = {identity for identity, own in layouts.items() if len(own) == 1 and None not in own}
 
     def __call__(self, rewriter: Rewriter, node: Node, operands: list[Value]) -> list[Value] | None:
@@ -81,7 +63,7 @@ class Packer:
         if panels is None:
             return None
         old = node.operands[panels.side]
-        if (weight := _weight_behind(old)) and self._identity(weight) in self._packed:
+        if (weight := weight_behind(old)) and self._shared.identity(weight) in self._packed:
             packed = b.convert(self._packed_weight(b, weight, panels), old.dtype)
         elif self._pays_before_a_loop(old, node, panels):
             packed = b.stored(_in_panels(b, operands[panels.side], panels))
@@ -93,34 +75,22 @@ class Packer:
         operands[panels.side] = b.transpose(x, np.argsort(panels.axes).tolist())
         return list(b.emit(node.op, operands, [node.results[0].type]))
 
-    def _uses_of_weights(self, graph: Graph) -> Iterator[tuple[_Weight, _Panels | None]]:
+    def _uses_of_weights(self, graph: Graph) -> Iterator[tuple[Weight, _Panels | None]]:
         uses: list[tuple[Value, _Panels | None]] = [(x, None) for x in graph.body.results]
         for node in graph.body.walk() if self._shared.panel_bytes else ():
-            if not _is_view(node.results[0]):
+            if not is_view(node.results[0]):
                 panels = _panels_for(node, self._shared.panel_bytes)
                 uses += [
                     (x, panels if panels and n == panels.side else None) for n, x in enumerate(node.operands)
                 ]
                 uses += [(x, None) for region in node.regions for x in region.results]
-        return ((weight, panels) for x, panels in uses if (weight := _weight_behind(x)))
+        return ((weight, panels) for x, panels in uses if (weight := weight_behind(x)))
 
-    def _identity(self, weight: _Weight) -> object:
-        op = weight.root.op
-        return id(self._shared.contents.first_like(op.array)) if isinstance(op, g.Constant) else op
-
-    def _packed_weight(self, b: GraphBuilder, weight: _Weight, panels: _Panels) -> Value:
-        op = weight.root.op
-        if isinstance(op, g.Prepared):
-            x = op.value
-            for view in weight.views:
-                assert view.op is not None
-                (x,) = self._set_up.emit(view.op, [x], [g.Type(x.dtype, view.shape)])
-            return prepared(b, _in_panels(self._set_up, x, panels))
-        assert isinstance(op, g.Constant)
-        key = self._identity(weight), _layout(weight, panels)
-        if key not in self._shared.arrays:
-            self._shared.arrays[key] = _array_in_panels(op.array, weight.views, panels)
-        return b.constant(self._shared.arrays[key])
+    def _packed_weight(self, b: GraphBuilder, weight: Weight, panels: _Panels) -> Value:
+        layout = _layout(weight, panels)
+        return self._shared.derive(b, self._set_up, weight, layout, lambda b, x: [_in_panels(b, x, panels)])[
+            0
+        ]
 
     def _pays_before_a_loop(self, old: Value, node: Node, panels: _Panels) -> bool:
         if not self._family.panel_bytes or panels.rows == 1 or old.depth == node.results[0].depth:
@@ -148,28 +118,9 @@ def _panels_for(node: Node, panel_bytes: int) -> _Panels | None:
     return _Panels(side, [*others, column], sum(own[axis] < result.rank for axis in others), width, rows)
 
 
-def _is_view(value: Value) -> bool:
-    op = value.op
-    if isinstance(op, g.Reshape | g.Transpose | g.Slice):
-        return static((*value.shape, *(op.starts if isinstance(op, g.Slice) else ()))) is not None
-    return is_widening(value)
-
-
-def _weight_behind(value: Value) -> _Weight | None:
-    views: list[Value] = []
-    while _is_view(value):
-        views += [] if is_widening(value) else [value]
-        value = value.operands[0]
-    return _Weight(value, tuple(reversed(views))) if isinstance(value.op, g.Data) else None
-
-
-def _layout(weight: _Weight, panels: _Panels) -> object:
+def _layout(weight: Weight, panels: _Panels) -> Hashable:
     """Equal for uses of one weight that read the same panels."""
-    views, axes = list(weight.views), panels.axes
-    while views and isinstance(last := views[-1].op, g.Transpose):
-        axes = [last.order[axis] for axis in axes]
-        views.pop()
-    return tuple((x.op, x.shape) for x in views), tuple(axes), panels.leading, panels.width
+    return weight.untransposed(panels.axes), panels.leading, panels.width
 
 
 def _in_panels(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
@@ -178,24 +129,6 @@ def _in_panels(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
     spare = -columns % panels.width
     x = b.pad(x, b.full((), 0, x.dtype), [0] * x.rank, [*[0] * len(others), spare])
     return b.transpose(b.reshape(x, [*others, (columns + spare) // panels.width, panels.width]), panels.order)
-
-
-def _array_in_panels(array: Array, views: Iterable[Value], panels: _Panels) -> Array:
-    """As `_in_panels`, in one copy."""
-    for step in views:
-        moved = move(step.op, array, tuple(bounds(size)[1] for size in step.shape)) if step.op else None
-        assert moved is not None
-        array = moved
-    array, width = array.transpose(panels.axes), panels.width
-    *others, columns = array.shape
-    whole, rest = divmod(columns, width)
-    cut = [*others, whole + bool(rest), width]
-    require_memory(math.prod(cut) * array.itemsize, "packing the weights")
-    packed = np.zeros([cut[axis] for axis in panels.order], array.dtype)
-    view = packed.transpose(np.argsort(panels.order))
-    view[..., :whole, :] = array[..., : whole * width].reshape([*others, whole, width])
-    view[..., -1, :rest] = array[..., whole * width :]
-    return packed
 
 
 def _is_view_of_many(value: Value) -> bool:

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tensorkiln.frontend.modules import import_module
 from tensorkiln.frontend.reading.source import Source
 from tensorkiln.ir.module import graphs_of
 from tensorkiln.ir.plan import kernels_of
+from tensorkiln.ir.words import Words
 from tensorkiln.pipeline.backends import KernelCode, Target
 from tensorkiln.pipeline.caching import NoCaching
 from tensorkiln.pipeline.dumping import dump_code
@@ -48,8 +50,14 @@ def build(
         tell("translating", 0, 1)
         module = import_module(request.entries, request.roles)
         families = sorted({family_of(target) for target in selection.targets}, key=lambda x: x.name)
+        families = [replace(x, multiplies_halves=selection.adds_halves) for x in families]
         tell("optimising", 0, 1)
-        lowered = lower_module(module, families, dump_dir)
+        lowered = lower_module(module, families, dump_dir, request.precision)
+    stages = (
+        x for own in lowered.families.values() for kernel in kernels_of(own.plans) for x in kernel.stages
+    )
+    words = {stage.words for stage in stages} - {None}
+    selection = selection.extended(bool(words - {Words.HALVES}), Words.HALVES in words)
     lowered = lowered._replace(constants=_without_loans(lowered.constants, request.sources))
     listed = [
         (x.program.objects, y.source.folder) for x, y in zip(module.entries, request.entries, strict=True)

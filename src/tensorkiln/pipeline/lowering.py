@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.artifact.model import Constants
 from tensorkiln.base.families import TargetFamily
+from tensorkiln.base.options import Precision
 from tensorkiln.base.signature import ArraySpec, EntrySpec, Signature
 from tensorkiln.frontend.ops.tensor import part_type
 from tensorkiln.fusion.fuse import fuse
@@ -23,10 +24,12 @@ from tensorkiln.ir.module import Module, Program, graphs_of, map_graphs
 from tensorkiln.ir.plan import Plan
 from tensorkiln.ir.printing import print_program
 from tensorkiln.ir.verifying import verify_graph, verify_plan
-from tensorkiln.passes.optimize import finish, simplify
-from tensorkiln.passes.packing import PackedWeights, Packer
+from tensorkiln.passes.narrow_products import Narrower
+from tensorkiln.passes.optimize import finish, narrow, simplify
+from tensorkiln.passes.packing import Packer
 from tensorkiln.passes.set_up import bind_weights
 from tensorkiln.passes.transposed_weights import TransposeSharer
+from tensorkiln.passes.weights import WeightStore
 from tensorkiln.pipeline.dumping import dump_program, part_folder
 from tensorkiln.planning.arena import aligned
 from tensorkiln.planning.constants import Pool
@@ -47,17 +50,20 @@ class LoweredModule(NamedTuple):
 
 
 def lower_module(
-    module: Module, families: Sequence[TargetFamily], dump_dir: Path | None = None
+    module: Module,
+    families: Sequence[TargetFamily],
+    dump_dir: Path | None = None,
+    precision: Precision | None = None,
 ) -> LoweredModule:
     # A lone entry keeps the copies that it was given, since each can then be packed.
     sharing = [TransposeSharer()] if len(module.entries) > 1 else []
     simplified = [map_graphs(x.program, lambda graph: simplify(graph, *sharing)) for x in module.entries]
     # Weights lie in the file once, so every family reads the panels that any of them wants.
-    packed, pool = PackedWeights(max(family.panel_bytes for family in families)), Pool()
+    packed, pool = WeightStore(max(family.panel_bytes for family in families)), Pool()
     drafts: dict[TargetFamily, tuple[list[Plan], list[Prepared]]] = {}
     text = ""
     for family in families:
-        programs, prepared = _finish(module, simplified, family, packed)
+        programs, prepared = _finish(module, simplified, family, packed, precision or Precision())
         folder = dump_dir and (dump_dir / family.name if drafts else dump_dir)
         imported = [*(entry.program for entry in module.entries), *programs[-1:]]
         plans = [
@@ -81,7 +87,11 @@ def lower_module(
 
 
 def _finish(
-    module: Module, simplified: Sequence[Program], family: TargetFamily, packed: PackedWeights
+    module: Module,
+    simplified: Sequence[Program],
+    family: TargetFamily,
+    packed: WeightStore,
+    precision: Precision,
 ) -> tuple[list[Program], list[Prepared]]:
     """The entries' programs and then the set-up's; and what the set-up gives, in order."""
     set_up = GraphBuilder()
@@ -95,6 +105,10 @@ def _finish(
             else program
             for program, (_, own) in zip(simplified, module.entries, strict=True)
         ]
+        narrower = Narrower(
+            (graph for x in bound for graph in graphs_of(x)), family, precision, packed, set_up
+        )
+        bound = [map_graphs(program, partial(narrow, narrower=narrower)) for program in bound]
         packer = Packer((graph for program in bound for graph in graphs_of(program)), family, packed, set_up)
         programs.extend(map_graphs(program, lambda graph: finish(graph, packer)) for program in bound)
         ops = (node.op for program in programs for graph in graphs_of(program) for node in graph.body.nodes)

@@ -11,7 +11,7 @@ from typing import Any
 from tensorkiln.base.errors import CompileError
 from tensorkiln.base.names import quoted
 from tensorkiln.base.objects import Linking
-from tensorkiln.base.options import Options, read_shape_options
+from tensorkiln.base.options import Options, Precision, read_shape_options
 from tensorkiln.frontend.reading.roles import Roles
 from tensorkiln.frontend.reading.source import EntrySource, Source, read_source
 from tensorkiln.pipeline.selection import Selection
@@ -26,6 +26,7 @@ class Request:
     linking: Linking
     selection: Selection
     options: Options
+    precision: Precision = Precision()  # noqa: RUF009
 
     @property
     def sources(self) -> list[Source]:
@@ -35,6 +36,7 @@ class Request:
         """What a program's key needs beyond the sources and its kernels' contexts."""
         entries = [(entry.name, entry.function, entry.shapes) for entry in self.entries]
         parts = {**self.selection.key_parts(), "entries": ascii(entries), "roles": self.roles.digest()}
+        parts["precision"] = ascii(self.precision)
         if any(source.may_list_objects for source in self.sources) or self.linking != Linking():
             # These say which files are meant. What the files hold is checked when an entry is found.
             folders = [source.folder for source in self.sources]

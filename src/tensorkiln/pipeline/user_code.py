@@ -12,7 +12,7 @@ from tensorkiln.base.errors import CompileError
 from tensorkiln.base.files import FilesRead
 from tensorkiln.base.objects import Linking, UserObject
 from tensorkiln.base.options import Options
-from tensorkiln.base.targets import Target, names_target
+from tensorkiln.base.targets import CPU_TARGETS, CpuTarget, Target, names_target
 from tensorkiln.ir.kernel import Kernel
 from tensorkiln.linking.finishing import UserCode
 from tensorkiln.linking.objects import Found, find_object
@@ -53,6 +53,12 @@ class UserParts:
             )
 
     def job(self, kernel: Kernel, target: Target) -> Job:
+        if (
+            isinstance(target, CpuTarget)
+            and target.base
+            and not (kernel.externs or any(x.words for x in kernel.stages))
+        ):
+            target = CPU_TARGETS[target.base] if CPU_TARGETS[target.base] in self._used else target
         job = Job(kernel, compiled_as(target, exactly=bool(kernel.externs)), self.options)
         if kernel.externs:
             linked, description = self._resolvers[target].resolve(kernel.externs)

@@ -23,6 +23,14 @@ class Machine(NamedTuple):
             if target.architecture == self.architecture and self.features.issuperset(target.features)
         ]
 
+    @property
+    def extended_targets(self) -> list[str]:
+        """Those that run here, and add to the best target."""
+        from tensorkiln.base.targets import EXTENDED_TARGETS
+
+        own = (x for x in EXTENDED_TARGETS.values() if x.base in self.targets[:1])
+        return [x.name for x in own if self.features.issuperset(x.features)]
+
 
 @cache
 def this_machine() -> Machine:

@@ -60,7 +60,9 @@ def describe_machine(target: Target) -> Machine:
         # The level's name tunes the code; the feature list alone decides what it may use.
         features = [*(f"+{x}" for x in target.features), *["-prefer-256-bit"] * (target.vector_bytes == 64)]
         return Machine(
-            target.triple, target.name if target.architecture == "x86_64" else "generic", tuple(features)
+            target.triple,
+            (target.base or target.name) if target.architecture == "x86_64" else "generic",
+            tuple(features),
         )
     if target.platform == "gpu-sim":
         return describe_machine(simulating_cpu())

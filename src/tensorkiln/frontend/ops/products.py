@@ -8,10 +8,7 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops.movement import diagonal, squeeze
 from tensorkiln.frontend.ops.tensor import Tensor, dot, part_type, sizes_of
 from tensorkiln.frontend.refusals import UnsupportedError
-from tensorkiln.ir.index import Index, estimate, product
-
-_MOST_PIECES = 16  # Each takes as much memory as the result.
-_LEAST_ROWS = 4  # With fewer on either side, converting costs more than it saves.
+from tensorkiln.ir.index import Index
 
 
 def promote(left: Tensor, right: Tensor, result: DType) -> tuple[Tensor, Tensor]:
@@ -34,40 +31,7 @@ def contract(
     rank: int,
     dtype: DType,
 ) -> Tensor:
-    if left.dtype.is_integer and right.dtype.is_integer and dtype.is_integer:
-        exact = _integers_as_floats(left, right, left_labels, right_labels, rank)
-        if exact is not None:
-            return exact.to(dtype)
     return dot(*promote(left, right, dtype), left_labels, right_labels, rank).to(dtype)
-
-
-def _integers_as_floats(
-    left: Tensor, right: Tensor, left_labels: Sequence[int], right_labels: Sequence[int], rank: int
-) -> Tensor | None:
-    """Floats multiply and add faster, and are exact up to 2^24. A longer sum is cut into such pieces."""
-    summed = [axis for axis, label in enumerate(left_labels) if label >= rank]
-    if len(summed) != 1 or max(left.dtype.bits, right.dtype.bits) > 8:
-        return None
-    depth, longest = left.shape[summed[0]], (1 << 24) // (_magnitude(left.dtype) * _magnitude(right.dtype))
-    if not isinstance(depth, int) or not 0 < depth <= _MOST_PIECES * longest:
-        return None
-    if min(estimate(product(x.shape)) for x in (left, right)) < _LEAST_ROWS * depth:
-        return None
-    pieces = -(-depth // longest)
-    length = -(-depth // pieces)
-
-    def cut(x: Tensor, labels: Sequence[int]) -> tuple[Tensor, list[int]]:
-        axis, later = labels.index(left_labels[summed[0]]), [label + 1 for label in labels]
-        x = x.pad(axis, 0, pieces * length - depth)
-        x = x.reshape([*x.shape[:axis], pieces, length, *x.shape[axis + 1 :]])
-        return x.to(DType.F32), [*later[:axis], 0, *later[axis:]]
-
-    (left, left_cut), (right, right_cut) = cut(left, left_labels), cut(right, right_labels)
-    return dot(left, right, left_cut, right_cut, rank + 1).to(DType.I32).sum(0)
-
-
-def _magnitude(dtype: DType) -> int:
-    return max(map(abs, dtype.limits))
 
 
 def matmul(left: Tensor, right: Tensor, dtype: DType) -> Tensor:

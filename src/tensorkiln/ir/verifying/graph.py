@@ -27,6 +27,7 @@ from tensorkiln.ir.verifying.rules import (
     may_match,
     require,
 )
+from tensorkiln.ir.words import Words
 
 _BOOL, _I32 = Type(DType.BOOL, ()), Type(DType.I32, ())
 
@@ -171,6 +172,8 @@ def verify_op(node: Node) -> None:
             _verify_sort(node, op)
         case g.Dot():
             _verify_dot(node, op)
+        case g.WordDot():
+            _verify_word_dot(node, op)
         case g.While():
             _count(node, len(node.results), len(node.results), 2)
             state, (condition, body) = [x.type for x in node.results], node.regions
@@ -323,3 +326,19 @@ def _verify_dot(node: Node, op: g.Dot) -> None:
     if limits:
         require(_may_have(limits, [_I32, _I32]), "needs i32 scalars for its start and stop")
         require(len(summed) == 1, "has a start and a stop, but not one summed axis")
+
+
+def _verify_word_dot(node: Node, op: g.WordDot) -> None:
+    counts = {Words.HALVES: [2], Words.NIBBLES: [5]}.get(op.words, [3, 4])
+    _count(node, len(node.operands) if len(node.operands) in counts else counts[0])
+    (left, right, *others), result = node.operands, node.results[0]
+    labels, sizes = (*op.left_labels, *op.right_labels), (*left.shape[:-1], *right.shape[:-1])
+    require(len(labels) == len(sizes), "needs a label per axis")
+    by_label = dict(zip(labels, sizes, strict=True))
+    sides = [tuple(by_label[x] for x in own) for own in (op.left_labels, op.right_labels)]
+    words = right.shape[-1] * (1 + (op.words is Words.NIBBLES)), right.shape[-1]
+    wanted = [Type(DType.U32, (*shape, count)) for shape, count in zip(sides, words, strict=True)]
+    wanted += [Type(DType.I32, sides[0]), *(Type(DType.F32, shape) for shape in sides)][: len(others)]
+    require(_may_have(node.operands, wanted), "has factors of the wrong types")
+    require(result.dtype is (DType.I32 if len(others) == 1 else DType.F32), "sums in the wrong type")
+    _gives(node, tuple(by_label.get(label, -1) for label in range(result.rank)))

@@ -33,6 +33,7 @@ from tensorkiln.ir.verifying.operations import (
     verify_opcode,
 )
 from tensorkiln.ir.verifying.rules import Broken, may_be_empty, may_be_inside, require
+from tensorkiln.ir.words import WordFactors
 
 
 class _Scope(NamedTuple):
@@ -105,6 +106,11 @@ def _verify_stage(stage: Stage, kernel: Kernel, symbols: set[Atom], readable: se
             require(not (stage.inner or results), "has inner axes or inputs")
         case Kind.REDUCE:
             stored_at = outside
+        case Kind.CONTRACT if stage.words:
+            types = DType.U32, DType.U32, DType.I32, DType.F32, DType.F32, DType.U32
+            require(len(results) > 1 and results == types[: len(results)], "has factors of the wrong types")
+            total = DType.I32 if WordFactors(*results).is_exact else DType.F32
+            results, combined, initials, stored_at = (total,), (), (), outside
         case Kind.CONTRACT:
             require(len(results) == 2 and results[0] is results[1], "needs two factors of one type")
             results, combined, initials, stored_at = results[:1], (), (), outside

@@ -31,6 +31,7 @@ from tensorkiln.ir.loops import (
     ValueOp,
     WarpOp,
     WarpProduct,
+    WordProduct,
 )
 from tensorkiln.ir.opcodes import Opcode, is_opcode
 from tensorkiln.ir.scalar import from_bits
@@ -204,6 +205,11 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
             require(_type(operands[0]) == _type(operands[1]) == source, "needs two like vectors of its type")
             require(len(picks) == result.lanes, "needs a pick for each lane")
             require(min(picks) >= 0 and max(picks) < 2 * operands[0].lanes, "picks a lane that is not there")
+        case WordProduct(factors):
+            result = _result(instruction, 3)
+            total = DType.F32 if factors == "halves" else DType.I32
+            wanted = [_Type(x, result.lanes) for x in (DType.U32, DType.U32, total, total)]
+            require(_types([*operands, result]) == wanted, "needs two vectors of words, and their sums")
         case Lanes(items):
             result = _result(instruction, 0)
             require(len(items) == result.lanes, "needs an item for each lane")

@@ -7,7 +7,7 @@
 
 const char *tk_architecture(void) { return "x86_64"; }
 
-enum word { BASIC_ECX, STRUCTURED_EBX, EXTENDED_ECX, WORDS };
+enum word { BASIC_ECX, STRUCTURED_EBX, STRUCTURED_ECX, FURTHER_EAX, EXTENDED_ECX, WORDS };
 enum { YMM = 0x06, ZMM = 0xe6 }; /* The bits of XCR0 which say that these registers are saved. */
 
 static const struct {
@@ -34,6 +34,9 @@ static const struct {
     {"avx512cd", STRUCTURED_EBX, 28, ZMM},
     {"avx512bw", STRUCTURED_EBX, 30, ZMM},
     {"avx512vl", STRUCTURED_EBX, 31, ZMM},
+    {"avx512vnni", STRUCTURED_ECX, 11, ZMM},
+    {"avxvnni", FURTHER_EAX, 4, YMM},
+    {"avx512bf16", FURTHER_EAX, 5, ZMM},
     {"sahf", EXTENDED_ECX, 0, 0},
     {"lzcnt", EXTENDED_ECX, 5, 0},
 };
@@ -44,7 +47,10 @@ enum { FEATURE_COUNT = sizeof FEATURES / sizeof *FEATURES };
 static uint64_t ask_the_cpu(void) {
   unsigned words[WORDS] = {0}, a, b, c, d, saved = 0;
   if (__get_cpuid(1, &a, &b, &c, &d)) words[BASIC_ECX] = c;
-  if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) words[STRUCTURED_EBX] = b;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
+    words[STRUCTURED_EBX] = b, words[STRUCTURED_ECX] = c;
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d)) words[FURTHER_EAX] = a;
+  }
   if (__get_cpuid(0x80000001, &a, &b, &c, &d)) words[EXTENDED_ECX] = c;
   bool has_xgetbv = words[BASIC_ECX] >> 27 & 1;
   if (has_xgetbv) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
@@ -74,6 +80,8 @@ int tk_features(const char *names[TK_MAX_FEATURES]) {
   int count = 0;
   if (capabilities & HWCAP_ASIMD) names[count++] = "neon";
   if (capabilities & HWCAP_CRC32) names[count++] = "crc";
+  if (capabilities >> 20 & 1) names[count++] = "dotprod"; /* Older headers have no names for these bits. */
+  if (getauxval(AT_HWCAP2) >> 14 & 1) names[count++] = "bf16";
   return count;
 }
 

@@ -42,7 +42,7 @@ from tensorkiln.schedule.cpu.operands import (
     is_in_narrow_panels,
 )
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.tiling import block_costs, registers_of, tile_costs
+from tensorkiln.schedule.cpu.tiling import Demand, block_costs, registers_of, tile_costs
 from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import Roles, factors_of, lane_stride, with_results, written_by
@@ -82,11 +82,22 @@ def choose_roles(context: Context, stage: Stage) -> Roles | None:
 
 
 class ContractSchedule:
-    def __init__(self, context: Context, stage: Stage, roles: Roles, *, is_parallel: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        stage: Stage,
+        roles: Roles,
+        *,
+        is_parallel: bool,
+        has_few_rows: bool = False,
+        dtype: DType | None = None,
+        demand: Demand = Demand(),  # noqa: B008
+    ) -> None:
+        """With `has_few_rows`, an open number of rows is taken one at a time."""
         self.context = context
         self.batch = roles.batch
         self.is_transposed = stage.axes[-1] in roles.rows
-        self.dtype = roles.left.dtype
+        self.dtype, self.demand = dtype or roles.left.dtype, demand
         self.row = Var("row", product(axis.extent for axis in roles.rows))
         self.column = Var("column", product(axis.extent for axis in roles.columns))
         flat: dict[Var, Index] = {}
@@ -94,25 +105,27 @@ class ContractSchedule:
             flat.update(zip(axes, unflatten(var.value, [axis.extent for axis in axes]), strict=True))
         new = reindexer(lambda index: substitute(index, flat), {}, [roles.left, roles.right])
         self.counted = without_masked_terms(stage)[1]
-        flattened = stage.substituted(flat)
-        self.stores, self.used = flattened.stores, where_results_are_used(flattened)
+        self.flattened = stage.substituted(flat)
+        self.stores, self.used = self.flattened.stores, where_results_are_used(self.flattened)
 
         lanes = context.lanes_of(self.dtype)
         if isinstance(self.column.extent, int):
             lanes = min(lanes, power_of_two_above(self.column.extent))
-        tiles = tile_costs(self.row.extent, self.column.extent, lanes, context.target)
+        height = 1 if has_few_rows else self.row.extent
+        tiles = tile_costs(height, self.column.extent, lanes, context.target, demand)
         self.tile = context.chooser.cheapest("its register tile", tiles)
         work = Product(new(roles.left), new(roles.right), self.row, self.column, stage.inner)
-        self.feeding = context.chooser.by_rule("its operands", *feedings(work, self.tile))
-        self.operands = Operands(context, work, self.tile, self.feeding)
+        self.operands = self._feed(work, height == 1)
+        self.feeding = self.operands.feeding
         sizes = (*self.batch, self.row, self.column, *stage.inner)
         cycles = points(whole(sizes)) / lanes if is_parallel else 0
+        cycles *= estimate(height) / estimate(self.row.extent)
         is_static = all(isinstance(axis.extent, int) for axis in sizes)
         self.is_parallel = is_parallel and (cycles >= tuning.PARALLEL_CYCLES or not is_static)
         blocks = block_costs(
             self.tile,
             points(whole(self.batch)),
-            self.row.extent,
+            height,
             self.column.extent,
             estimate(self.operands.depth) * self.dtype.itemsize,
             cycles,
@@ -120,6 +133,10 @@ class ContractSchedule:
             packs_right=self.feeding.right is Right.PACKED,
         )
         self.block_rows, self.block_columns = context.chooser.cheapest("its blocks", blocks)
+
+    def _feed(self, work: Product, has_one_row: bool) -> Operands:
+        feeding = self.context.chooser.by_rule("its operands", *feedings(work, self.tile, has_one_row))
+        return Operands(self.context, work, self.tile, feeding)
 
     def run(self, binding: Binding | None = None) -> None:
         b = self.context.b
@@ -145,7 +162,9 @@ class ContractSchedule:
 
     def _block(self, rows: Span, columns: Span, at: Binding) -> None:
         b, tile, operands, chunks = self.context.b, self.tile, self.operands, self.operands.chunks
-        is_tight = registers_of(tile, self.context.target) == self.context.target.vector_registers
+        is_tight = (
+            registers_of(tile, self.context.target, self.demand) == self.context.target.vector_registers
+        )
         is_chunked = chunks.pieces != 1 or self.is_transposed  # Then the epilogue takes the whole block.
         height = self.block_rows if is_chunked else tile.rows
         sums = self.context.scratch(self.dtype, height * self.block_columns)
@@ -199,6 +218,26 @@ class ContractSchedule:
             self.tile.rows * self.tile.vectors
         )
 
+    def _places(self, rows: Span, columns: Span) -> tuple[list[Index], list[tuple[Index, Lanes]]]:
+        """Of a tile's rows and vectors. Past an edge, the last is computed again, and then ignored."""
+        b, tile = self.context.b, self.tile
+        lane = Var("lane", tile.lanes)
+        last_vector = ceil_divide(columns.length, tile.lanes) - 1
+        last_row = tile.rows if self.feeding.left is Left.SIDE_BY_SIDE else rows.length - 1
+        vectors = []
+        for number in range(tile.vectors):
+            first = minimum(number, last_vector) * tile.lanes
+            is_masked = self.feeding.right is Right.MASKED
+            used = minimum(columns.length - first, tile.lanes) if is_masked else tile.lanes
+            lanes = Lanes(lane, tile.lanes, b.first_lanes(used, tile.lanes))
+            vectors.append((columns.start + first + lane.value, lanes))
+        return [rows.start + minimum(i, last_row) for i in range(tile.rows)], vectors
+
+    def _prefetch(self, ahead: Access | None, at: Binding) -> None:
+        if ahead is not None:
+            b = self.context.b
+            b.effect("prefetch", b.address(self.context.pointers[ahead.buffer], substitute(ahead.index, at)))
+
     def _tile(
         self,
         left: Expr,
@@ -209,27 +248,14 @@ class ContractSchedule:
         at: Binding,
         ahead: Access | None,
     ) -> State:
-        """The sums of one tile. Past an edge, the last row or vector is computed again, and then ignored."""
-        context, b, tile = self.context, self.context.b, self.tile
-        lane = Var("lane", tile.lanes)
-        last_vector = ceil_divide(columns.length, tile.lanes) - 1
-        last_row = tile.rows if self.feeding.left is Left.SIDE_BY_SIDE else rows.length - 1
-        row_places = [rows.start + minimum(i, last_row) for i in range(tile.rows)]
-        vectors = []
-        for number in range(tile.vectors):
-            first = minimum(number, last_vector) * tile.lanes
-            is_masked = self.feeding.right is Right.MASKED
-            used = minimum(columns.length - first, tile.lanes) if is_masked else tile.lanes
-            vectors.append(
-                (columns.start + first + lane.value, Lanes(lane, tile.lanes, b.first_lanes(used, tile.lanes)))
-            )
+        context, b = self.context, self.context.b
+        row_places, vectors = self._places(rows, columns)
 
         def step(at: Binding, totals: State) -> State:
             across = [
                 Point(context, {**at, self.column: x}, lanes).vectors([right])[0] for x, lanes in vectors
             ]
-            if ahead is not None:
-                b.effect("prefetch", b.address(context.pointers[ahead.buffer], substitute(ahead.index, at)))
+            self._prefetch(ahead, at)
             previous, results = iter(totals), []
             for place in row_places:
                 (factor,) = Point(context, {**at, self.row: place}).values([left])
@@ -261,7 +287,7 @@ class ContractSchedule:
         spare = turns - tuning.PREFETCHING_BANDS
 
         def fetch(at: Binding, state: State) -> State:
-            b.effect("prefetch", b.address(self.context.pointers[ahead.buffer], substitute(ahead.index, at)))
+            self._prefetch(ahead, at)
             return state
 
         def after_own_share() -> State:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
@@ -22,6 +22,7 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.contractions import ContractSchedule, choose_roles, orientations
 from tensorkiln.schedule.cpu.maps import MapSchedule
 from tensorkiln.schedule.cpu.nests import Span, block_of, cut, nest, points, size_of, whole
+from tensorkiln.schedule.cpu.operands import is_unpacked
 from tensorkiln.schedule.cpu.pieces import cut_at_conditions
 from tensorkiln.schedule.cpu.point import Binding, Context
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule, reduce_in_parallel
@@ -30,6 +31,7 @@ from tensorkiln.schedule.cpu.scatters import scatter_in_parallel
 from tensorkiln.schedule.cpu.sorts import sort_in_parallel
 from tensorkiln.schedule.cpu.tasks import in_parallel
 from tensorkiln.schedule.cpu.temporaries import share_temporaries
+from tensorkiln.schedule.cpu.word_products import WordSchedule, word_roles
 from tensorkiln.schedule.invocations import invoke
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import as_reduction, is_elementwise
@@ -66,16 +68,29 @@ def _run_stage(context: Context, stage: Stage) -> None:
         case Kind.REDUCE:
             reduce_in_parallel(context, stage)
         case Kind.CONTRACT:
-            if roles := choose_roles(context, stage):
-                ContractSchedule(context, stage, roles, is_parallel=True).run()
-            else:
-                reduce_in_parallel(context, as_reduction(stage))
+            _run_contraction(context, stage)
         case Kind.SCAN:
             scan_in_parallel(context, stage)
         case Kind.SCATTER:
             scatter_in_parallel(context, stage)
         case Kind.SORT:
             sort_in_parallel(context, stage)
+
+
+def _run_contraction(context: Context, stage: Stage) -> None:
+    roles = word_roles(stage) if stage.words else choose_roles(context, stage)
+    if roles is None:
+        reduce_in_parallel(context, as_reduction(stage))
+        return
+    schedule = partial(
+        WordSchedule if stage.words else ContractSchedule, context, stage, roles, is_parallel=True
+    )
+    spare = size_of(whole(roles.rows)) - tuning.FEW_ROWS - 1
+    if isinstance(spare, int) or not (stage.words or is_unpacked(roles.right)):
+        schedule().run()
+        return
+    context.b.when(-1 - spare, (), schedule(has_few_rows=True).run)
+    context.b.when(spare, (), schedule().run)
 
 
 def _run_invocation(b: LoopsBuilder, call: Invoke) -> None:

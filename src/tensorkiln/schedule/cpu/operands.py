@@ -15,6 +15,7 @@ from tensorkiln.ir.index import (
     ceil_divide,
     estimate,
     flatten,
+    is_at_most,
     minimum,
     product,
     stride_of,
@@ -36,10 +37,27 @@ def clear(context: Context, buffer: Buffer, start: Index, count: Index) -> None:
     emit_map(context, whole([place]), [Store(buffer, start + place.value, constant(0, buffer.dtype))])
 
 
-def _source(operand: Expr) -> Index:
-    """The index of the operand's last load, which is its data rather than a start index."""
+def _data(operand: Expr) -> Expr | None:
+    """The load of the operand's data, rather than of a start index or a scale."""
     loads = [node for node in walk([operand]) if isinstance(node.op, Access)]
-    return loads[-1].access.index if loads else 0
+    return max(reversed(loads), key=lambda x: estimate(x.access.buffer.size), default=None)
+
+
+def _source(operand: Expr) -> Index:
+    return data.access.index if (data := _data(operand)) is not None else 0
+
+
+def is_unpacked(operand: Expr) -> bool:
+    """Whether it is computed from narrower data, so that reading it costs arithmetic."""
+    data = _data(operand)
+    return data is not None and data.dtype.itemsize < operand.dtype.itemsize
+
+
+def _vector_loads(operand: Expr, column: Var, lanes: int) -> list[Expr]:
+    """The loads that differ from lane to lane, if each of them is one whole vector; otherwise none."""
+    nodes = [x for x in walk([operand]) if any(lane_stride(index, column, lanes) != 0 for index in x.indices)]
+    is_plain = all(_is_plain(x) and lane_stride(x.access.index, column, lanes) == 1 for x in nodes)
+    return nodes if is_plain else []
 
 
 def _distance(operand: Expr, var: Var) -> int:
@@ -64,17 +82,12 @@ def is_better_transposed(
     return stride_of(left.access.index, row) == 1 or height <= min(tuning.TRANSPOSED_ROWS, others // 2)
 
 
-def _unconverted(operand: Expr) -> Expr:
-    return operand.operands[0] if operand.op == "convert" else operand
-
-
 def is_in_narrow_panels(right: Expr, columns: Sequence[Var], lanes: int) -> bool:
     """Whether a vector of columns lies side by side in memory, but a few vectors do not."""
-    if not _is_plain(stored := _unconverted(right)):
+    if not (_is_plain(right) or is_unpacked(right)) or not _vector_loads(right, columns[-1], lanes):
         return False
-    index, last, few = stored.access.index, columns[-1], lanes * tuning.ACCUMULATORS
-    is_cut = (len(columns) > 1 and estimate(last.extent) < few) or lane_stride(index, last, few) != 1
-    return is_cut and lane_stride(index, last, lanes) == 1
+    last, few = columns[-1], lanes * tuning.ACCUMULATORS
+    return (len(columns) > 1 and estimate(last.extent) < few) or lane_stride(_source(right), last, few) != 1
 
 
 def _odd_lines(count: Index) -> Index:
@@ -118,33 +131,30 @@ class Product(NamedTuple):
     column: Var
     inner: Sequence[Var]
 
-    @property
-    def _read(self) -> Expr:
-        """A single row uses each element of the right operand once, so it can convert as it reads."""
-        return _unconverted(self.right) if self.row.extent == 1 else self.right
-
     def has_vectors(self, lanes: int) -> bool:
         """Whether the right operand's columns lie side by side in memory."""
-        return _is_plain(self._read) and lane_stride(self._read.access.index, self.column, lanes) == 1
+        is_readable = _is_plain(self.right) or is_unpacked(self.right)
+        return is_readable and bool(_vector_loads(self.right, self.column, lanes))
 
     def may_overread(self, lanes: int) -> bool:
         """Whether whole vectors stay inside the right operand, as they do in weights packed ahead of time."""
-        padded = Var("column", ceil_divide(self.column.extent, lanes) * lanes)
-        buffer, index, _ = self._read.access
-        highest = bounds(substitute(index, {self.column: padded.value}))[1]
-        return not self._read.operands and highest < bounds(buffer.size)[0]
+        padded = {self.column: Var("column", ceil_divide(self.column.extent, lanes) * lanes).value}
+        return all(
+            not x.operands and bounds(substitute(x.access.index, padded))[1] < bounds(x.access.buffer.size)[0]
+            for x in _vector_loads(self.right, self.column, lanes)
+        )
 
 
-def feedings(work: Product, tile: Tile) -> list[Feeding]:
-    """The best first."""
+def feedings(work: Product, tile: Tile, has_one_row: bool) -> list[Feeding]:
+    """The best first. A single row uses each element of the right operand once, so it unpacks as it reads."""
     left, right, row, column, inner = work
     is_near = _distance(left, inner[-1]) <= 128 or estimate(column.extent) <= tile.columns
     packed = Left.SIDE_BY_SIDE if stride_of(_source(left), row) == 1 else Left.PACKED
     lefts = [Left.IN_PLACE, packed] if _is_plain(left) and is_near else [packed, Left.IN_PLACE]
     rights = [Right.PACKED]
-    if work.has_vectors(tile.lanes):
+    if work.has_vectors(tile.lanes) and (has_one_row or _is_plain(right)):
         is_ragged = column.extent % tile.lanes != 0 and not work.may_overread(tile.lanes)
-        is_seldom_read = isinstance(row.extent, int) and row.extent <= tuning.UNPACKED_ROWS
+        is_seldom_read = has_one_row or is_at_most(row.extent, tuning.UNPACKED_ROWS)
         is_handy = _distance(right, inner[-1]) <= 256 or is_seldom_read
         is_best = is_handy and (not is_ragged or bounds(column.extent)[1] <= tile.columns)
         rights.insert(0 if is_best else 1, Right.MASKED if is_ragged else Right.IN_PLACE)
@@ -152,7 +162,10 @@ def feedings(work: Product, tile: Tile) -> list[Feeding]:
 
 
 class Operands:
-    def __init__(self, context: Context, work: Product, tile: Tile, feeding: Feeding) -> None:
+    def __init__(
+        self, context: Context, work: Product, tile: Tile, feeding: Feeding, cuts: bool = True
+    ) -> None:
+        """Without `cuts`, the whole sum is one chunk."""
         self.context, self.tile, self.feeding = context, tile, feeding
         self.left, self.right, self.row, self.column, self.inner = work
         right, column, inner = work.right, work.column, work.inner
@@ -165,7 +178,11 @@ class Operands:
         most_terms = bounds(product(axis.extent for axis in inner))[1]
         self.is_long = right.dtype is DType.F32 and most_terms > tuning.LONG_PRODUCT_TERMS
         cached = self._cached_terms()
-        terms = context.chooser.by_rule("its terms at a time", cached, cached // 2, cached * 2)
+        terms = (
+            context.chooser.by_rule("its terms at a time", cached, cached // 2, cached * 2)
+            if cuts
+            else most_terms
+        )
         self.chunks = cut(spans, min(terms, tuning.LONGEST_CHAIN) if self.is_long else terms)
         most = {span.var: 1 if n < self.chunks.position else span.length for n, span in enumerate(spans)}
         cut_axis = spans[self.chunks.position].var
@@ -276,10 +293,11 @@ class Operands:
 
         Bands of rows take turns among the cache lines of the strip's width.
         """
-        if not self._is_large or not _is_plain(self.right) or self.right.operands:
+        data = _data(self.right) if is_unpacked(self.right) and self._has_vectors else self.right
+        if not self._is_large or data is None or not _is_plain(data) or data.operands:
             return None
-        (buffer, index, _), pieces = self.right.access, self.chunks.pieces
-        line = 64 // buffer.dtype.itemsize
+        (buffer, index, _), pieces = data.access, self.chunks.pieces
+        line = 64 // self.right.dtype.itemsize
         column += (chunk + 1) // pieces * block_columns
         column += band % self.lines * line
         now, following = self.summed(chunk), self.summed((chunk + 1) % pieces)

@@ -42,12 +42,22 @@ class Block(NamedTuple):
         return f"{self.rows} rows by {self.columns} columns"
 
 
-def registers_of(tile: Tile, target: CpuTarget) -> int:
+class Demand(NamedTuple):
+    """What a step of the sum needs beyond its accumulators and their multiplications."""
+
+    registers_per_vector: int = 1
+    registers: int = 1
+    cycles_per_vector: float = 0
+
+
+def registers_of(tile: Tile, target: CpuTarget, demand: Demand) -> int:
     """The sums, a row of the right operand, a factor, and without fused multiply-adds a product."""
-    return (tile.rows + 1) * tile.vectors + (1 if target.has_fma else 2)
+    return (tile.rows + demand.registers_per_vector) * tile.vectors + demand.registers + (not target.has_fma)
 
 
-def tile_costs(rows: Index, columns: Index, lanes: int, target: CpuTarget) -> dict[Tile, float]:
+def tile_costs(
+    rows: Index, columns: Index, lanes: int, target: CpuTarget, demand: Demand
+) -> dict[Tile, float]:
     """In cycles for a step of the sum, counting what a tile's edges waste."""
     heights = [rows] if isinstance(rows, int) else _LIKELY_HEIGHTS
     width = math.ceil((columns if isinstance(columns, int) else 240 * lanes) / lanes)
@@ -56,6 +66,7 @@ def tile_costs(rows: Index, columns: Index, lanes: int, target: CpuTarget) -> di
         accumulators, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
         # The right operand comes from L2, which makes its loads the dearer ones.
         step = max(accumulators, _LEAST_ACCUMULATORS, loads) + 0.2 * tile.rows + 0.4 * tile.vectors + 1
+        step += demand.cycles_per_vector * tile.vectors
         bands = sum(math.ceil(height / tile.rows) for height in heights)
         return bands * math.ceil(width / tile.vectors) * step
 
@@ -64,7 +75,9 @@ def tile_costs(rows: Index, columns: Index, lanes: int, target: CpuTarget) -> di
         for vectors in range(1, min(width, 8) + 1)
         for tile_rows in range(1, min(max(heights), _MOST_TILE_ROWS) + 1)
     ]
-    return {tile: cycles(tile) for tile in tiles if registers_of(tile, target) <= target.vector_registers}
+    return {
+        tile: cycles(tile) for tile in tiles if registers_of(tile, target, demand) <= target.vector_registers
+    }
 
 
 def block_costs(

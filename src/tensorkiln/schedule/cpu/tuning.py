@@ -83,5 +83,9 @@ SCATTER_OWNERS = 4
 CHOSEN_UPDATES = 1024
 # A very short sum is unrolled, up to this many multiply-adds.
 UNROLLED_TILE_OPS = 64
+# So is a group of words.
+UNROLLED_WORD_OPS = 64
+# Where the number of rows is open and the right operand is narrow, so few rows have code of their own.
+FEW_ROWS = 2
 # A product is cut into at least this many tasks if it can be, so that threads finish together.
 PRODUCT_TASKS = 16
