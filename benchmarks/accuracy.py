@@ -17,6 +17,13 @@ def error(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> floa
     return max(map(_array_error, results, expected))
 
 
+def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
+    """The norm of the difference over the norm of what is expected, which suits narrow types' even noise."""
+    if result.shape != expected.shape:
+        return math.inf
+    return float(np.linalg.norm(result.astype(float) - expected) / np.linalg.norm(expected.astype(float)))
+
+
 def _array_error(result: np.ndarray, expected: np.ndarray) -> float:
     if result.shape != expected.shape or not np.isfinite(result).all():
         return math.inf

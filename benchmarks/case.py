@@ -15,6 +15,9 @@ class Case:
     carried: Mapping[int, int] = field(default_factory=dict)
 
     def read_program(self) -> str | bytes:
+        """A file that an engine maps is given by its path."""
+        if self.program.suffix == ".kiln":
+            return str(self.program)
         return self.program.read_text() if self.program.suffix == ".mlir" else self.program.read_bytes()
 
     def read_inputs(self) -> list[np.ndarray]:

@@ -1,10 +1,15 @@
 """The compilers under test, each behind the same four steps. An engine imports its library when created."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+
+from benchmarks.language_engines import KilnModel, LlamaCpp
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -45,6 +50,16 @@ class Tensorkiln:
 
     def fetch(self, result):
         return np.array(result)
+
+
+class TensorkilnFile(Tensorkiln):
+    """Takes the path of a compiled file."""
+
+    def compile(self, program, donated):
+        import tensorkiln
+
+        self._executable, self._donated = tensorkiln.load(program, threads=THREADS), list(donated)
+        return {}
 
 
 class Xla:
@@ -158,4 +173,36 @@ class OnnxRuntime:
         return result
 
 
+class OpenVino:
+    """Takes an ONNX model too."""
+
+    def __init__(self, precision: str) -> None:
+        sys.modules["openvino_telemetry"] = None  # so that it cannot be imported, even if it is installed
+        import openvino
+
+        self._library, self._core = openvino, openvino.Core()
+        self._settings = {
+            "INFERENCE_PRECISION_HINT": precision,
+            "INFERENCE_NUM_THREADS": THREADS,
+            "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others
+        }
+
+    def compile(self, program, donated):
+        model = self._core.compile_model(self._core.read_model(program), "CPU", self._settings)
+        self._request = model.create_infer_request()
+        return {}
+
+    def place(self, array):
+        return array
+
+    def call(self, inputs):
+        return self._request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+
+    def fetch(self, result):
+        return np.array(result)
+
+
 ENGINES = {"tensorkiln": Tensorkiln, "xla": Xla, "iree": Iree, "onnxruntime": OnnxRuntime}
+ENGINES |= {"tensorkiln-file": TensorkilnFile, "openvino": OpenVino}
+ENGINES |= {"tensorkiln-language": KilnModel, "llama.cpp": LlamaCpp}

@@ -31,8 +31,16 @@ class Machine:
     def floor(self, operations: int, traffic: int, double_precision: bool) -> Floor:
         self.peak = max(self.peak, self._measure())
         return Floor(
-            operations / self.peak * (2 if double_precision else 1), traffic / self._measure(traffic)
+            operations / self.peak * (2 if double_precision else 1), traffic / self.bandwidth(traffic)
         )
 
-    def _measure(self, *arguments: int) -> float:
+    def bandwidth(self, size: int) -> float:
+        """Bytes per second, over that many bytes."""
+        return self._measure(size)
+
+    def instruction_peak(self, kind: str) -> float:
+        """Operations per second in "f32", "bf16" or "int8"; 0 if this CPU has no dot product for the type."""
+        return self._measure() if kind == "f32" else self._measure(kind)
+
+    def _measure(self, *arguments: int | str) -> float:
         return float(subprocess.check_output([self._probe, *map(str, (THREADS, *arguments))]))

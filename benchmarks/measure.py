@@ -1,7 +1,7 @@
 """Compiles, checks and times one program on several engines, which take turns."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import truediv
@@ -60,6 +60,15 @@ def measure(
     for cell, seconds in zip(timed, at_one_pace([cell.round_seconds for cell in timed]), strict=True):
         cell.run_seconds = seconds
     return {worker.name: cell for worker, cell in cells.items()}
+
+
+def in_turns(workers: Sequence[Worker], turn: Callable[[Worker], float], rounds: int) -> list[float]:
+    """Each worker's time, from rounds that go forwards and backwards."""
+    times: dict[Worker, list[float]] = {worker: [] for worker in workers}
+    for index in range(rounds):
+        for worker in workers[:: -1 if index % 2 else 1]:
+            times[worker].append(turn(worker))
+    return at_one_pace(list(times.values()))
 
 
 def at_one_pace(engines: Sequence[Sequence[float]]) -> list[float]:

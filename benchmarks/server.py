@@ -68,6 +68,10 @@ class Server:
         # Caches make no difference to a call that outlasts the round.
         return statistics.median(settling if settling[0] > seconds else self._time_calls(seconds))
 
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """For an engine with measurements of its own."""
+        return getattr(self.engine, method)(*arguments)
+
     def _time_calls(self, seconds: float) -> list[float]:
         times = []
         start = first = time.perf_counter()

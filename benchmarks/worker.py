@@ -68,7 +68,7 @@ class Worker:
             self._process: subprocess.Popen | None = subprocess.Popen(
                 [sys.executable, "-X", "faulthandler", "-m", "benchmarks.server", str(theirs.fileno())],
                 cwd=ROOT,
-                env=None if self.name == "tensorkiln" else os.environ | PEER_ENVIRONMENT,
+                env=None if self.name.startswith("tensorkiln") else os.environ | PEER_ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
