@@ -86,7 +86,10 @@ def canonicalize(kernel: Kernel) -> tuple[Kernel, tuple[Index, ...]]:
         values = {old: new.value for old, new in renamed.items()}
         indices += [substitute(index, values) for index in dict.fromkeys(stage.indices())]
     axes = _Axes(lists, indices)
-    is_line = [False, *(x for stage in kernel.stages for x in (False, stage.kind in (Kind.SCAN, Kind.SORT)))]
+    is_line = [
+        False,
+        *(x for stage in kernel.stages for x in (False, stage.kind in (Kind.SCAN, Kind.SORT, Kind.ATTEND))),
+    ]
     free = [each for each, fixed in zip(axes.lists, is_line, strict=True) if not fixed]
     for each in free:
         axes.split(each)

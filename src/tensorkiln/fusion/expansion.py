@@ -10,9 +10,10 @@ from tensorkiln.base.errors import CompileError
 from tensorkiln.fusion.storage import FREE, is_inlinable, storage_of
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Region, Value
-from tensorkiln.ir.index import Index, Shape, bounds, flatten, reshape_position, strides, total
+from tensorkiln.ir.index import Index, Shape, bounds, flatten, strides
 from tensorkiln.ir.kernel import holds
-from tensorkiln.ir.scalar import Constant, Expr, Position, call, constant, select
+from tensorkiln.ir.positions import source_position
+from tensorkiln.ir.scalar import Constant, Expr, Position, argument, call, constant, select
 
 # Gives an element of a stored value: (value, flat index, guards, offset) -> expression.
 Reader: TypeAlias = Callable[[Value, Index, Shape, Expr | None], Expr]
@@ -45,6 +46,8 @@ class Expander:
         self._stored = stored
         self._read = read
         self._known: dict[_Request, Expr] = {}
+        self.term: Index = 0  # At which `Scores` are expanded, as argument 0; and their two factors there.
+        self.factors: list[Expr] = []
 
     def element(self, value: Value, position: Sequence[Index]) -> Expr:
         return self._run(self._use((value, tuple(position), ())))
@@ -61,8 +64,8 @@ class Expander:
                 raise CompileError(
                     f"the body of a reduction, sort or scatter must be elementwise, but has a {name}"
                 )
-        for parameter, argument in zip(region.parameters, arguments, strict=True):
-            self._known[parameter, (), ()] = argument
+        for parameter, given in zip(region.parameters, arguments, strict=True):
+            self._known[parameter, (), ()] = given
         return tuple(self.element(result, ()) for result in region.results)
 
     def _run(self, first: _Expansion) -> Expr:
@@ -108,6 +111,10 @@ class Expander:
                 if isinstance(op, g.Apply):
                     return Expr(op.callee, value.dtype, tuple(elements))
                 return Expr(op.opcode, value.dtype, tuple(elements))
+            case g.Scores(left, right):
+                for operand, labels in zip(operands, (left, right), strict=True):
+                    self.factors.append((yield operand, tuple((*position, self.term)[x] for x in labels), ()))
+                return argument(0, value.dtype)
             case g.Pad() as pad:
                 return (yield from self._pad(pad, value, position, guards))
             case g.Concatenate(axis):
@@ -117,7 +124,7 @@ class Expander:
                 return (yield from self._choose_part(operands, starts, axis, position, guards))
             case g.Gather(axes):
                 return (yield from self._gather(axes, value, position, guards))
-        return (yield operands[0], _source_position(value, position), guards)
+        return (yield operands[0], source_position(value, position), guards)
 
     def _pad(self, op: g.Pad, value: Value, position: Shape, guards: Shape) -> _Expansion:
         source, fill = value.operands
@@ -162,21 +169,3 @@ class Expander:
         steps = strides(source.shape)
         offset = offset_of(starts, [steps[axis] for axis in axes])
         return self._read(storage_of(source), flatten(position[batch:], source.shape), guards, offset)
-
-
-def _source_position(value: Value, position: Shape) -> Shape:
-    """Where a view's element comes from."""
-    source = value.operands[0]
-    match value.op:
-        case g.Broadcast(axes):
-            return tuple(position[axis] for axis in axes)
-        case g.Transpose(order):
-            return tuple(position[order.index(axis)] for axis in range(source.rank))
-        case g.Slice(starts, steps):
-            return tuple(start + at * step for start, at, step in zip(starts, position, steps, strict=True))
-        case g.Windows(steps, dilations):
-            places = zip(position[: source.rank], steps, position[source.rank :], dilations, strict=True)
-            return tuple(total((at * step, within * dilation)) for at, step, within, dilation in places)
-        case g.Strided(steps):
-            return (total(at * step for at, step in zip(position, steps, strict=True)),)
-    return reshape_position(position, value.shape, source.shape)

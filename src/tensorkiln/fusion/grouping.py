@@ -186,8 +186,8 @@ def _choose_rows(unit: Unit, group: Group, reads: list[Read], family: TargetFami
     leaders = [*(stage[0] for stage in group.stages), unit]
     if len(leaders) > policy.KERNEL_STAGES:
         return "the kernel would have too many stages"
-    if any(leader.space.kind in (Kind.SORT, Kind.SCAN) for leader in leaders):
-        return "sorts and scans stand alone"
+    if any(leader.space.kind in (Kind.SORT, Kind.SCAN, Kind.ATTEND) for leader in leaders):
+        return "sorts, scans and attention stand alone"
     if any(isinstance(leader.node.op, g.WordDot) for leader in leaders):
         return "a product of words has a launch of its own"
     is_static = all(isinstance(leader.size * product(leader.space.inner), int) for leader in leaders)

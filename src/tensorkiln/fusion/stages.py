@@ -30,7 +30,8 @@ class Domain:
 class Work:
     """What a node's stage does at one point. `results[i]` is stored at `position` of result i.
 
-    A stack has one result, with an element for each of its parts, at the places in `parts`.
+    A stack has one result, with an element for each of its parts, at the places in `parts`. Results of
+    different shapes have theirs there too.
     """
 
     position: Shape
@@ -53,6 +54,8 @@ def space_of(node: Node) -> Domain:
             return Domain(
                 Kind.CONTRACT, shape, tuple(sizes[label] for label in sorted(sizes) if label >= len(shape))
             )
+        case g.Attend(depth):
+            return Domain(Kind.ATTEND, shape[:-1], (node.operands[0].shape[-1], depth, shape[-1]))
         case g.WordDot(_, labels):
             *extents, words = node.operands[1].shape
             summed = (
@@ -105,6 +108,12 @@ def work_of(
                 is_counted = (term >= start) & (term < stop)
                 factors = [select(is_counted, x, 0) for x in factors]
             return Work(at, results, tuple(factors))
+        case g.Attend():
+            key, expander.term, column = inner
+            spots = (*at, key), (*at, key), (*at, key, column)
+            score, is_masked, value = map(expander.element, node.operands, spots)
+            inputs = (*expander.factors, value, is_masked)
+            return Work(at, results, inputs, (), (score,), parts=((*at, column), at, at))
         case g.WordDot(left, right, words):
             *labelled, word = (*at, *inner)
             rows, columns = ([labelled[label] for label in labels] for labels in (left, right))

@@ -20,8 +20,8 @@ from tensorkiln.ir.unpacking import unpacking_behind
 # Consumers always inline these, even when something else needs them in memory.
 FREE = (g.Scalar, g.Size, g.Iota, g.Broadcast)
 _VIEWS = (g.Reshape, g.Transpose, g.Slice, g.Windows, g.Strided, g.Stored)
-_PRODUCTS = (g.Dot, g.WordDot)
-_INLINABLE = (*FREE, *_VIEWS, g.Elementwise, g.Apply, g.Pad, g.Concatenate, g.Gather)
+_PRODUCTS = (g.Dot, g.WordDot, g.Attend)
+_INLINABLE = (*FREE, *_VIEWS, g.Elementwise, g.Apply, g.Pad, g.Concatenate, g.Gather, g.Scores)
 
 
 def is_inlinable(value: Value) -> bool:
@@ -117,7 +117,8 @@ class _Chooser:
             for value in updated_by(node)
         }
         self.overhung: set[Value] = set()  # Evaluated past their edges, for a padding or a concatenation.
-        self.unpacking: set[Value] = set()  # A product computes these as it reads, from far less memory.
+        # A product computes these as it goes: what it unpacks from far less memory, and attention's scores.
+        self.never_stored: set[Value] = set()
         self.recomputation: dict[Value, _Recomputation] = {}
         self.reads_updated: dict[Value, frozenset[Value]] = {
             value: frozenset([value]) for value in self.updated
@@ -125,6 +126,8 @@ class _Chooser:
         for node in self.nodes:
             if isinstance(node.op, _INLINABLE):
                 self._measure(node)
+                if isinstance(node.op, g.Scores) or not self.never_stored.isdisjoint(node.operands):
+                    self.never_stored.update(node.results)
 
     def _measure(self, node: Node) -> None:
         (value,) = node.results
@@ -159,7 +162,9 @@ class _Chooser:
         self._require(*targets)
         for number, operand in enumerate(node.inputs()[len(targets) :]):
             if isinstance(node.op, g.Dot) and (unpacking := unpacking_behind(operand)):
-                self.unpacking |= unpacking
+                self.never_stored |= unpacking
+            elif isinstance(node.op, g.Attend) and number < 2:
+                pass  # Each score and each element of the mask is computed once.
             elif isinstance(node.op, _PRODUCTS):
                 self._require_behind_views(operand)
             elif not self.reads_updated.get(operand, frozenset()).isdisjoint(targets):
@@ -204,7 +209,7 @@ class _Chooser:
             return
         if (
             not isinstance(node.op, FREE)
-            and value not in self.unpacking
+            and value not in self.never_stored
             and self._is_worth_storing(value, uses)
         ):
             self._require(value)
@@ -215,6 +220,8 @@ class _Chooser:
             self.stage_parts[use.stage] += len(node.operands) if isinstance(node.op, g.Concatenate) else 0
         if isinstance(node.op, g.Gather):
             self._require(node.operands[0])
+        for operand in node.operands if isinstance(node.op, g.Scores) else ():
+            self._require_behind_views(operand)
         is_stacked = value in self.stored and is_stack(node)
         operands = [part for part, _ in stacked_parts(node)] if is_stacked else node.operands
         reshapes = (0 if value in self.stored else self.reshapes[value]) + _regroups(value)

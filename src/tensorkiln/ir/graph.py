@@ -251,6 +251,28 @@ class WordDot:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """A `Dot` over one axis that is never stored: the `Attend` that it leads to computes it in blocks."""
+
+    left_labels: tuple[int, ...]
+    right_labels: tuple[int, ...]
+
+
+MASKED_SCORE = -1e8  # A bias or a score this low is a mask.
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Operands: scores [rows..., key], from one `Scores`; their mask; and values [rows..., key, width].
+
+    With `top` as a row's greatest score, and `powers` as `exp(score - max(top, least f32))`, the results are
+    the sum of `powers * values`, the sum of `powers`, and `top`. Masked keys need not be read.
+    """
+
+    depth: int  # Of the sum in its `Scores`.
+
+
+@dataclass(frozen=True)
 class While:
     """Operands: the first state. Regions: the condition and the body, each taking the state."""
 
@@ -288,6 +310,8 @@ Op: TypeAlias = (
     | Sort
     | Dot
     | WordDot
+    | Scores
+    | Attend
     | While
     | Case
 )

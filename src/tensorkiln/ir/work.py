@@ -55,9 +55,12 @@ class _Counter:
     def add(self, stage: Stage) -> None:
         outer = frozenset((*self.kernel.axes, *stage.axes))
         everywhere = outer.union(stage.inner)
-        stored = outer if stage.kind in (Kind.REDUCE, Kind.CONTRACT) else everywhere
+        stored = outer if stage.kind in (Kind.REDUCE, Kind.CONTRACT, Kind.ATTEND) else everywhere
         self._add_values([*stage.inputs, *stage.store_expressions()], stored)
-        if stage.words:
+        if stage.kind is Kind.ATTEND:
+            keys, depth, width = (axis.extent for axis in stage.inner)
+            self.operations.append(_points(outer) * keys * 2 * (depth + width))
+        elif stage.words:
             terms = {Words.HALVES: 2, Words.NIBBLES: 8}.get(stage.words, 4)
             self.operations.append(_points(everywhere) * 2 * terms)
         elif stage.kind is Kind.CONTRACT:

@@ -4,6 +4,7 @@ from tensorkiln.base.options import Precision
 from tensorkiln.ir.graph import Dot, Graph
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.unpacking import unpacking_behind
+from tensorkiln.passes.attention import attention_at
 from tensorkiln.passes.batch_last import put_batches_last
 from tensorkiln.passes.coded_weights import lay_out_codes
 from tensorkiln.passes.combiners import free_the_order
@@ -35,6 +36,15 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
         scatter_to_known_place,
     )
     return put_batches_last(rewrite(add_in_place(graph), Simplifier(), *sharing, *simplifying))
+
+
+def stream_attention(graph: Graph) -> Graph:
+    found = {node: attention for node in graph.body.walk() if (attention := attention_at(node))}
+    if not found:
+        return graph
+    return rewrite(
+        graph, Simplifier(), lambda to, node, _: [found[node].streamed(to)] if node in found else None
+    )
 
 
 def narrow(graph: Graph, narrower: Narrower) -> Graph:

@@ -25,7 +25,7 @@ from tensorkiln.ir.plan import Plan
 from tensorkiln.ir.printing import print_program
 from tensorkiln.ir.verifying import verify_graph, verify_plan
 from tensorkiln.passes.narrow_products import Narrower
-from tensorkiln.passes.optimize import finish, narrow, simplify
+from tensorkiln.passes.optimize import finish, narrow, simplify, stream_attention
 from tensorkiln.passes.packing import Packer
 from tensorkiln.passes.set_up import bind_weights
 from tensorkiln.passes.transposed_weights import TransposeSharer
@@ -105,6 +105,7 @@ def _finish(
             else program
             for program, (_, own) in zip(simplified, module.entries, strict=True)
         ]
+        bound = [map_graphs(x, stream_attention) for x in bound] if family.streams_attention else bound
         narrower = Narrower(
             (graph for x in bound for graph in graphs_of(x)), family, precision, packed, set_up
         )

@@ -170,7 +170,16 @@ def verify_op(node: Node) -> None:
             _gives(node, _verify_fold(node, (axis,)))
         case g.Sort():
             _verify_sort(node, op)
-        case g.Dot():
+        case g.Attend():
+            _count(node, 3, 3)
+            (*rows, keys), width = operands[0].shape, result.shape[-1:]
+            wanted = [
+                Type(x, (*rows, keys, *more))
+                for x, more in ((DType.F32, ()), (DType.BOOL, ()), (DType.F32, width))
+            ]
+            wanted += [Type(DType.F32, (*rows, *more)) for more in (width, (), ())]
+            require(_may_have([*operands, *node.results], wanted), "needs scores, their mask and values")
+        case g.Dot() | g.Scores():
             _verify_dot(node, op)
         case g.WordDot():
             _verify_word_dot(node, op)
@@ -311,7 +320,7 @@ def _verify_sort(node: Node, op: g.Sort) -> None:
     _verify_signature(node.regions[0], [x for x in _scalars(node) for _ in range(2)], [_BOOL])
 
 
-def _verify_dot(node: Node, op: g.Dot) -> None:
+def _verify_dot(node: Node, op: g.Dot | g.Scores) -> None:
     _count(node, 4 if node.operands[2:] else 2)
     (left, right, *limits), result = node.operands, node.results[0]
     require(left.dtype is right.dtype is result.dtype, "multiplies other types than it gives")

@@ -114,6 +114,10 @@ def _verify_stage(stage: Stage, kernel: Kernel, symbols: set[Atom], readable: se
         case Kind.CONTRACT:
             require(len(results) == 2 and results[0] is results[1], "needs two factors of one type")
             results, combined, initials, stored_at = results[:1], (), (), outside
+        case Kind.ATTEND:
+            wanted = DType.F32, DType.F32, DType.F32, DType.BOOL
+            require(len(stage.inner) == 3 and results == wanted, "needs three factors and a mask")
+            results, combined, paired, initials = wanted[:3], wanted[:1], wanted[:1], ()
         case Kind.SCAN:
             require(len(stage.inner) <= 1, "scans several axes")  # An axis of size 1 is dropped.
         case Kind.SORT:
@@ -133,7 +137,7 @@ def _verify_stage(stage: Stage, kernel: Kernel, symbols: set[Atom], readable: se
     for roots, variables, arguments in (
         (stage.inputs, inside, ()),
         (stage.initials, outside, ()),
-        (stage.combiner, outside, paired),
+        (stage.combiner, inside if stage.kind is Kind.ATTEND else outside, paired),
         (stage.store_expressions(), stored_at, results),
     ):
         if roots:

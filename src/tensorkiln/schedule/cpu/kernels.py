@@ -19,6 +19,7 @@ from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.scalar import Access, Buffer, Expr, rewrite
 from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.cpu import tuning
+from tensorkiln.schedule.cpu.attention import attend_in_parallel
 from tensorkiln.schedule.cpu.contractions import ContractSchedule, choose_roles, orientations
 from tensorkiln.schedule.cpu.maps import MapSchedule
 from tensorkiln.schedule.cpu.nests import Span, block_of, cut, nest, points, size_of, whole
@@ -69,6 +70,8 @@ def _run_stage(context: Context, stage: Stage) -> None:
             reduce_in_parallel(context, stage)
         case Kind.CONTRACT:
             _run_contraction(context, stage)
+        case Kind.ATTEND:
+            attend_in_parallel(context, stage)
         case Kind.SCAN:
             scan_in_parallel(context, stage)
         case Kind.SCATTER:

@@ -89,3 +89,9 @@ UNROLLED_WORD_OPS = 64
 FEW_ROWS = 2
 # A product is cut into at least this many tasks if it can be, so that threads finish together.
 PRODUCT_TASKS = 16
+
+# Attention takes so many keys at a time, whose scores stay in L1. It is a whole number of every tile's rows.
+STREAMED_KEYS = 96
+# So few queries would leave most lanes idle. So many heads that share their keys then share a task.
+FEW_QUERIES = 6
+SHARING_HEADS = 8
