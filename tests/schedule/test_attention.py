@@ -63,6 +63,24 @@ def test_open_lengths():
         assert_near(executable(*map(guarded, arrays))[0], exactly(causal, *arrays), roundings=32)
 
 
+def gradients(q, k, v):
+    return jax.grad(lambda *xs: jnp.sin(causal(*xs)).sum(), (0, 1, 2))(q, k, v)
+
+
+def test_the_gradient_takes_blocks_of_rows():
+    executable = compiled(export(gradients, "h, n, 16", "h, m, 16", "h, m, 24"))
+    assert executable._program.artifact.program.count(" while ") == 1
+    for heads, queries, keys in [(1, 1, 1), (2, 64, 97), (3, 150, 131)]:
+        arrays = normal((heads, queries, 16)), normal((heads, keys, 16), seed=1), normal((heads, keys, 24))
+        for got, wanted in zip(executable(*map(guarded, arrays)), exactly(gradients, *arrays), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=2e-5)
+
+
+def test_the_memory_of_the_gradient_is_linear():
+    x = jax.ShapeDtypeStruct((32, 8191, 64), "f4")
+    assert arena_bytes(compiled(lower(gradients, x, x, x))) < 10 * 4 * x.size
+
+
 @pytest.mark.parametrize("length", [1021, 8191])
 def test_memory_is_linear(length):
     x = jax.ShapeDtypeStruct((32, length, 64), "f4")

@@ -102,7 +102,7 @@ def unwidened(x: Value) -> Value:
 def along(b: GraphBuilder, x: Value, axis: int, function: Callable[[Value], Sequence[Value]]) -> list[Value]:
     """Applies a function of the last axis to that one, before any windows that merely repeat its work."""
     views, source, at = [], x, axis
-    while (inner := _axis_beneath(source, at)) is not None:
+    while (inner := axis_beneath(source, at)) is not None:
         views.append((source, at))
         source, at = source.operands[0], inner
         if isinstance(views[-1][0].op, g.Windows):
@@ -121,7 +121,7 @@ def along(b: GraphBuilder, x: Value, axis: int, function: Callable[[Value], Sequ
     return results
 
 
-def _axis_beneath(view: Value, axis: int) -> int | None:
+def axis_beneath(view: Value, axis: int) -> int | None:
     """Which axis of its operand that one is, if it is one."""
     match view.op:
         case g.Transpose(order):

@@ -20,6 +20,7 @@ from tensorkiln.passes.matrix_products import unwidened
 from tensorkiln.passes.multiply_add import fuse_multiply_add
 from tensorkiln.passes.narrow_products import Narrower
 from tensorkiln.passes.rewriting import Rule, rewrite
+from tensorkiln.passes.row_blocks import RowBlocks
 from tensorkiln.passes.simplifier import Simplifier
 from tensorkiln.passes.sparse_sums import add_in_place
 from tensorkiln.passes.widening import widen
@@ -39,12 +40,9 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
 
 
 def stream_attention(graph: Graph) -> Graph:
-    found = {node: attention for node in graph.body.walk() if (attention := attention_at(node))}
-    if not found:
-        return graph
-    return rewrite(
-        graph, Simplifier(), lambda to, node, _: [found[node].streamed(to)] if node in found else None
-    )
+    if found := {node: attention for node in graph.body.walk() if (attention := attention_at(node))}:
+        graph = rewrite(graph, Simplifier(), lambda to, x, _: [found[x].streamed(to)] if x in found else None)
+    return rewrite(graph, GraphBuilder(), blocks) if (blocks := RowBlocks(graph)) else graph
 
 
 def narrow(graph: Graph, narrower: Narrower) -> Graph:

@@ -1,13 +1,13 @@
 """Attend stages: a task takes a few rows through the keys, a block at a time, with an online softmax.
 
-With many rows, they lie in the lanes. Keys and values are then read where they lie, one number at a time, and
-nothing is reduced across lanes. With few, the lanes go along the features. A block that is masked for all the
-rows is skipped.
+A block that is masked for all of the task's rows is skipped.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from tensorkiln.ir.index import (
     leaves,
     minimum,
     product,
+    stride_of,
     substitute,
     unflatten,
 )
@@ -30,7 +31,7 @@ from tensorkiln.ir.kernel import Kind, Stage, Store, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.opcodes import Combiner
-from tensorkiln.ir.scalar import Argument, Expr, argument, call, constant, rewrite, select
+from tensorkiln.ir.scalar import Access, Argument, Expr, argument, call, constant, rewrite, select, walk
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.nests import Span, block_of, whole
@@ -40,182 +41,242 @@ from tensorkiln.schedule.cpu.reductions import ReduceSchedule
 from tensorkiln.schedule.stages import variables_of, with_results
 
 _LEAST = float(np.finfo(np.float32).min)
+_NEGLIGIBLE = -75  # Beside the power of 0, those of less are nothing; and subnormal ones would be slow.
+
+_Tile = Sequence[tuple[Binding, State]]  # Each line's place, and its vectors of rows.
 
 
 def attend_in_parallel(context: Context, stage: Stage) -> None:
-    key = stage.inner[0]
     first, second, values, _ = stage.inputs
-    queries, keys = (second, first) if key in variables_of([first]) else (first, second)
+    queries, keys = (second, first) if stage.inner[0] in variables_of([first]) else (first, second)
     rows = sorted(
         (x for x in stage.axes if x not in variables_of([keys, values])), key=lambda x: estimate(x.extent)
     )
     spare = rows[-1].extent - tuning.FEW_QUERIES - 1 if rows else -1
-    context.b.when(-1 - spare, (), lambda: _Stream(context, stage, queries, keys, rows, False).run())
-    context.b.when(spare, (), lambda: _Stream(context, stage, queries, keys, rows, True).run())
+    context.b.when(-1 - spare, (), lambda: _FewRows(context, stage, queries, keys, rows).run())
+    context.b.when(spare, (), lambda: _ManyRows(context, stage, queries, keys, rows).run())
 
 
-class _Stream:
-    def __init__(
-        self, context: Context, stage: Stage, queries: Expr, keys: Expr, rows: list[Var], is_tiled: bool
-    ) -> None:
-        self.context, self.stage, self.is_tiled = context, stage, is_tiled
-        self.queries, self.keys, (self.values, self.is_masked) = queries, keys, stage.inputs[2:]
+def _put(target: Expr, value: Expr) -> Store:
+    return Store(target.access.buffer, target.access.index, value)
+
+
+def _power(x: Expr) -> Expr:
+    is_negligible = x < _NEGLIGIBLE
+    return select(is_negligible, 0, call("exp", select(is_negligible, 0, x)))
+
+
+class _FewRows:
+    """The lanes go along the features or the keys. A few heads that share their keys go together."""
+
+    def __init__(self, context: Context, stage: Stage, queries: Expr, keys: Expr, rows: list[Var]) -> None:
+        self.context, self.stage = context, stage
+        self.given_queries, self.keys, (self.values, self.is_masked) = queries, keys, stage.inputs[2:]
         self.key, self.depth, self.width = stage.inner
         self.lanes = context.lanes_of(DType.F32)
-        self.vectors = 4 if context.target.vector_registers > 4 * self.lanes else 2
-        self.tile_rows = 8 if self.lanes == 16 else 6
-        # How much of each axis a task takes. Heads that share their keys go together, if they are few.
-        self.box = {
-            x: self.vectors * self.lanes if is_tiled else min(bounds(x.extent)[1], tuning.FEW_QUERIES)
-            for x in rows[-1:]
-        }
-        if not is_tiled and bounds(product(x.extent for x in rows[:-1]))[1] <= tuning.SHARING_HEADS:
-            self.box = {x: bounds(x.extent)[1] for x in rows[:-1]} | self.box
+        self.box = self._box(rows)
         self.height = math.prod(self.box.values())
-        self.outer = [x for x in stage.axes if x not in self.box]
+
+    def _box(self, rows: list[Var]) -> dict[Var, int]:
+        """How much of each of these axes a task takes."""
+        are_few = bounds(product(x.extent for x in rows[:-1]))[1] <= tuning.SHARING_HEADS
+        shared = {x: bounds(x.extent)[1] for x in rows[:-1] if are_few}
+        return shared | {x: min(bounds(x.extent)[1], tuning.FEW_QUERIES) for x in rows[-1:]}
+
+    def _place(self, row: Index, count: Index, number: Index) -> Index:
+        return row * count + number
 
     def run(self) -> None:
-        b = self.context.b
-        shape = [*(x.extent for x in self.outer), *(ceil_divide(x.extent, n) for x, n in self.box.items())]
+        b, outer = self.context.b, [x for x in self.stage.axes if x not in self.box]
+        shape = [*(x.extent for x in outer), *(ceil_divide(x.extent, n) for x, n in self.box.items())]
 
         def task(number: Index) -> None:
             digits = unflatten(number, shape)
-            blocks = zip(whole(list(self.box)), digits[len(self.outer) :], self.box.values(), strict=True)
-            self._task([block_of(*each) for each in blocks], dict(zip(self.outer, digits, strict=False)))
+            blocks = zip(whole(list(self.box)), digits[len(outer) :], self.box.values(), strict=True)
+            self.rows, self.at = [block_of(*each) for each in blocks], dict(zip(outer, digits, strict=False))
+            self._task()
 
         work = product(x.extent for x in (*self.stage.axes, self.key, self.depth)) // self.lanes
         (b.loop if bounds(work)[1] < tuning.PARALLEL_CYCLES else b.tasks)(product(shape), task)
 
-    def _task(self, rows: list[Span], at: Binding) -> None:
-        context, b, block = self.context, self.context.b, tuning.STREAMED_KEYS
-        row = flatten([span.var.value - span.start for span in rows], list(self.box.values()))
+    def _scratch(self, count: Index = 1, number: Index = 0) -> Expr:
+        """So many for each row."""
+        row = flatten([span.var.value - span.start for span in self.rows], list(self.box.values()))
+        return load(self.context.scratch(DType.F32, self.height * count), self._place(row, count, number))
 
-        def scratch(count: Index, place: Index = 0) -> Expr:
-            """So many for each row."""
-            buffer = context.scratch(DType.F32, self.height * count)
-            clear(context, buffer, 0, buffer.size)
-            return load(buffer, place * self.height + row if self.is_tiled else row * count + place)
+    def _map(self, spans: Sequence[Span], *stores: Store) -> None:
+        emit_map(self.context, [*self.rows, *spans], stores, self.at)
 
-        def put(target: Expr, value: Expr) -> Store:
-            return Store(target.access.buffer, target.access.index, value)
-
-        top, total, shift, decay = (scratch(1) for _ in range(4))
-        queries, sums = (scratch(x.extent, x.value) for x in (self.depth, self.width))
-        within = Var("key_in_block", block)
-        room = scratch(block, within.value).access
-        emit_map(
-            context,
-            rows,
-            [put(top, constant(-math.inf, DType.F32)), put(shift, constant(_LEAST, DType.F32))],
-            at,
-        )
-        emit_map(context, [*rows, *whole([self.depth])], [put(queries, self.queries)], at)
+    def _task(self) -> None:
+        b, within = self.context.b, Var("key_in_block", tuning.STREAMED_KEYS)
+        self.top, self.total, self.shift, self.decay = (self._scratch() for _ in range(4))
+        self.queries, self.sums = (self._scratch(x.extent, x.value) for x in (self.depth, self.width))
+        room = self._scratch(within.extent, within.value).access
+        for x in (self.top, self.total, self.shift, self.decay, self.queries, self.sums):
+            clear(self.context, x.access.buffer, 0, x.access.buffer.size)  # Idle lanes must not be subnormal.
+        least, lowest = (constant(x, DType.F32) for x in (-math.inf, _LEAST))
+        self._map([], _put(self.top, least), _put(self.shift, lowest))
+        self._map(whole([self.depth]), _put(self.queries, self.given_queries))
 
         def stream(keys: Span) -> None:
             scores = load(room.buffer, substitute(room.index, {within: self.key.value - keys.start}))
-            self._multiply(rows, keys, whole([self.depth])[0], self.keys, queries, scores, None, at)
-            (score,) = self.stage.combiner
-            score = rewrite([score], lambda x: scores if isinstance(x.op, Argument) else x)[score]
-            emit_map(context, [*rows, keys], [put(scores, score)], at)
-            self._reduce("max", scores, top, rows, [keys], [put(top, argument(0, DType.F32))], at)
-            following = call("max", top, _LEAST)
-            emit_map(context, rows, [put(decay, call("exp", shift - following)), put(shift, following)], at)
-            emit_map(context, [*rows, keys], [put(scores, call("exp", scores - shift))], at)
-            self._reduce("add", scores, total * decay, rows, [keys], [put(total, argument(0, DType.F32))], at)
-            self._multiply(rows, whole([self.width])[0], keys, self.values, scores, sums, decay, at)
+            self._score(keys, scores)
+            following = call("max", self.top, _LEAST)
+            self._map([], _put(self.decay, _power(self.shift - following)), _put(self.shift, following))
+            self._weigh(keys, scores)
+            self._add_values(keys, scores)
 
         def step(number: Index) -> None:
-            keys = block_of(whole([self.key])[0], number, block)
-            b.when(self._is_needed(rows, keys, top, at), (), lambda: stream(keys))
+            keys = block_of(whole([self.key])[0], number, tuning.STREAMED_KEYS)
+            b.when(self._is_needed(keys), (), lambda: stream(keys))
 
-        b.loop(ceil_divide(self.key.extent, block), step)
-        stores = with_results(self.stage.stores, [sums, total, top])
-        for is_wide in (True, False):
-            own = [x for x in stores if (self.width in leaves(x.index)) == is_wide]
-            emit_map(context, [*rows, *whole([self.width] * is_wide)], own, at) if own else None
+        b.loop(ceil_divide(self.key.extent, tuning.STREAMED_KEYS), step)
+        stores = with_results(self.stage.stores, [self.sums, self.total, self.top])
+        for spans in (whole([self.width]), []):
+            if own := [x for x in stores if (self.width in leaves(x.index)) == bool(spans)]:
+                self._map(spans, *own)
 
-    def _is_needed(self, rows: list[Span], keys: Span, top: Expr, at: Binding) -> Register | Index:
+    def _is_needed(self, keys: Span) -> Register | Index:
         """A masked score adds nothing only to a row that has met an unmasked one."""
         if self.is_masked.bits == 0:
             return 0
-        flag = self.context.scratch(DType.I32, 1)
-        is_idle = self.is_masked & (top > MASKED_SCORE / 10)
-        stores = [Store(flag, 0, argument(0, DType.I32))]
-        self._reduce(
-            "or",
-            select(is_idle, constant(0, DType.I32), 1),
-            constant(0, DType.I32),
-            [],
-            [*rows, keys],
-            stores,
-            at,
-        )
+        flag, zero = load(self.context.scratch(DType.I32, 1), 0), constant(0, DType.I32)
+        is_idle = self.is_masked & (self.top > MASKED_SCORE / 10)
+        self._reduce("or", select(is_idle, zero, 1), zero, [], [*self.rows, keys], flag)
         with self.context.b.fence():
-            return Point(self.context, {}).values([load(flag, 0).unequal(0)])[0]
+            return Point(self.context, {}).values([flag.unequal(0)])[0]
 
     def _reduce(
-        self,
-        op: Combiner,
-        term: Expr,
-        first: Expr,
-        spans: list[Span],
-        inner: list[Span],
-        stores: list[Store],
-        at: Binding,
+        self, op: Combiner, term: Expr, first: Expr, spans: list[Span], inner: list[Span], target: Expr
     ) -> None:
-        combiner = call(op, argument(0, term.dtype), argument(1, term.dtype))
+        result = argument(0, term.dtype)
+        combiner = call(op, result, argument(1, term.dtype))
         axes, summed = (tuple(span.var for span in part) for part in (spans, inner))
         stage = Stage(
-            Kind.REDUCE, axes, tuple(stores), summed, (term,), (first,), (combiner,), commutative=True
+            Kind.REDUCE, axes, (_put(target, result),), summed, (term,), (first,), (combiner,), True
         )
-        ReduceSchedule(self.context, stage, spans, inner).run(spans, inner, at)
+        ReduceSchedule(self.context, stage, spans, inner).run(spans, inner, self.at)
+
+    def _finish_scores(self, keys: Span, scores: Expr) -> None:
+        """From the products in memory."""
+        (score,) = self.stage.combiner
+        score = rewrite([score], lambda x: scores if isinstance(x.op, Argument) else x)[score]
+        self._map([keys], _put(scores, score))
+        self._reduce("max", scores, self.top, self.rows, [keys], self.top)
+
+    def _score(self, keys: Span, scores: Expr) -> None:
+        zero = constant(0, DType.F32)
+        self._reduce("add", self.keys * self.queries, zero, [*self.rows, keys], whole([self.depth]), scores)
+        self._finish_scores(keys, scores)
+
+    def _weigh(self, keys: Span, scores: Expr) -> None:
+        self._map([keys], _put(scores, _power(scores - self.shift)))
+        self._reduce("add", scores, self.total * self.decay, self.rows, [keys], self.total)
+
+    def _add_values(self, keys: Span, powers: Expr) -> None:
+        spans = [*self.rows, *whole([self.width])]
+        self._reduce("add", self.values * powers, self.sums * self.decay, spans, [keys], self.sums)
+
+
+class _ManyRows(_FewRows):
+    """The rows lie in the lanes. So keys and values are read where they lie, and no lanes are combined."""
+
+    def _box(self, rows: list[Var]) -> dict[Var, int]:
+        vectors = 4 if self.context.target.vector_registers > 4 * self.lanes else 2
+        return {rows[-1]: vectors * self.lanes}
+
+    def _place(self, row: Index, count: Index, number: Index) -> Index:
+        return number * self.height + row
+
+    def _points(self, at: Binding, values: State = (), is_masked: bool = False) -> list[Point]:
+        """One for each vector of rows, with one of the values as its argument."""
+        (row,), lane, points = self.rows, Var("lane", self.lanes), []
+        for number, first in enumerate(range(0, self.height, self.lanes)):
+            mask = self.context.b.first_lanes(row.length - first, self.lanes) if is_masked else None
+            binding = {**self.at, **at, row.var: row.start + first + lane.value}
+            points.append(
+                Point(self.context, binding, Lanes(lane, self.lanes, mask), values[number : number + 1])
+            )
+        return points
+
+    def _read(self, x: Expr, at: Binding | None = None) -> list[Register]:
+        return [point.vectors([x])[0] for point in self._points(at or {})]
+
+    def _write(self, target: Expr, values: State, at: Binding | None = None) -> None:
+        for point, value in zip(self._points(at or {}), values, strict=True):
+            point.write(target.access.buffer, target.access.index, value)
 
     def _multiply(
-        self,
-        rows: list[Span],
-        own: Span,
-        summed: Span,
-        given: Expr,
-        held: Expr,
-        target: Expr,
-        decay: Expr | None,
-        at: Binding,
+        self, own: Span, summed: Span, given: Expr, held: Expr, first: Expr, finish: Callable[[_Tile], None]
     ) -> None:
-        """`target[row, own] = decay[row] * target[row, own] + Σ given[own, summed] * held[row, summed]`."""
-        context, b, (buffer, index, _) = self.context, self.context.b, target.access
-        if not self.is_tiled:
-            first = constant(0, DType.F32) if decay is None else target * decay
-            stores = [Store(buffer, index, argument(0, DType.F32))]
-            self._reduce("add", given * held, first, [*rows, own], [summed], stores, at)
-            return
-        lane, (row,) = Var("lane", self.lanes), rows
-        across = [{row.var: row.start + n * self.lanes + lane.value} for n in range(self.vectors)]
+        """`first[row, own] + Σ given[own, summed] * held[row, summed]`, a tile at a time."""
+        b, height, vectors = self.context.b, 8 if self.lanes == 16 else 6, self.height // self.lanes
 
-        def vectors(at: Binding) -> list[Point]:
-            return [Point(context, {**at, **x}, Lanes(lane, self.lanes)) for x in across]
-
-        def tile(start: Index, count: int, last: Index) -> None:
-            places = [{**at, own.var: own.start + minimum(start + n, last)} for n in range(count)]
+        def tile(start: Index, count: int) -> None:
+            places = [{own.var: own.start + minimum(start + n, own.length - 1)} for n in range(count)]
 
             def step(number: Index, sums: State) -> State:
                 here, previous = {summed.var: summed.start + number}, iter(sums)
-                parts = [point.vectors([held])[0] for point in vectors({**at, **here})]
-                factors = (Point(context, {**place, **here}).values([given])[0] for place in places)
+                parts = self._read(held, here)
+                factors = (Point(self.context, {**self.at, **x, **here}).values([given])[0] for x in places)
                 return [b.apply("fma", factor, part, next(previous)) for factor in factors for part in parts]
 
-            points_ = [point for place in places for point in vectors(place)]
-            first = constant(0, DType.F32) if decay is None else target * decay
             with b.fence():
-                sums = b.fold(summed.length, [point.vectors([first])[0] for point in points_], step)
-            for point, total in zip(points_, sums, strict=True):
-                point.write(buffer, index, total)
+                sums = b.fold(summed.length, [x for place in places for x in self._read(first, place)], step)
+                finish([(place, sums[n * vectors : (n + 1) * vectors]) for n, place in enumerate(places)])
 
-        if isinstance(own.length, int):
-            whole_tiles, rest = divmod(own.length, self.tile_rows)
-            b.loop(whole_tiles, lambda n: tile(n * self.tile_rows, self.tile_rows, own.length - 1))
-            tile(own.length - rest, rest, own.length - 1) if rest else None
-        else:
-            b.loop(
-                ceil_divide(own.length, self.tile_rows),
-                lambda n: tile(n * self.tile_rows, self.tile_rows, own.length - 1),
-            )
+        is_fixed = isinstance(own.length, int)
+        b.loop(
+            own.length // height if is_fixed else ceil_divide(own.length, height),
+            lambda n: tile(n * height, height),
+        )
+        if isinstance(rest := own.length % height, int) and rest:
+            tile(own.length - rest, rest)
+
+    def _score(self, keys: Span, scores: Expr) -> None:
+        b, (score,) = self.context.b, self.stage.combiner
+        loads = (x for x in walk([score]) if isinstance(x.op, Access))
+        # A bias whose rows are not side by side needs a map, which transposes it.
+        is_fused = all(
+            stride_of(x.access.index, self.rows[0].var) in (0, 1) and not x.operands for x in loads
+        )
+
+        def finish(tile: _Tile) -> None:
+            lines = []
+            for place, sums in tile:
+                lines.append(
+                    [x.vectors([score])[0] for x in self._points(place, sums, True)] if is_fused else sums
+                )
+                self._write(scores, lines[-1], place)
+            if is_fused:  # Unlike `max`, this is one instruction. A NaN still shows in the sums.
+                columns = zip(*lines, self._read(self.top), strict=True)
+                self._write(
+                    self.top,
+                    [
+                        reduce(lambda x, y: b.apply("select", b.apply("gt", x, y), x, y), each)
+                        for each in columns
+                    ],
+                )
+
+        self._multiply(keys, whole([self.depth])[0], self.keys, self.queries, constant(0, DType.F32), finish)
+        if not is_fused:
+            self._finish_scores(keys, scores)
+
+    def _weigh(self, keys: Span, scores: Expr) -> None:
+        b = self.context.b
+
+        def step(number: Index, totals: State) -> State:
+            place = {keys.var: keys.start + number}
+            powers = self._read(_power(scores - self.shift), place)
+            self._write(scores, powers, place)
+            return [b.apply("add", *pair) for pair in zip(totals, powers, strict=True)]
+
+        with b.fence():
+            self._write(self.total, b.fold(keys.length, self._read(self.total * self.decay), step))
+
+    def _add_values(self, keys: Span, powers: Expr) -> None:
+        def finish(tile: _Tile) -> None:
+            for place, sums in tile:
+                self._write(self.sums, sums, place)
+
+        self._multiply(whole([self.width])[0], keys, self.values, powers, self.sums * self.decay, finish)
