@@ -19,6 +19,7 @@ ON_SEQUENCES = {
         r = Reshape(x, t)  y = Transpose<perm = [0, 2, 1, 3]>(r)""",
         EMPTY,
     ),
+    "the top of each row": (13, "t, i = TopK(x, v2)  f = Cast<to = 1>(i)  y = Add(t, f)", EMPTY),
     "sizes of 0 and -1": (13, "t = Concat<axis = 0>(v0, last, v3)  y = Reshape(x, t)", []),
     "a product of sizes, in i32": (
         13,

@@ -162,6 +162,14 @@ def test_tied_weights_are_stored_once():
     assert len(executable.to_bytes()) < 1.5 * table.weight.nbytes
 
 
+def test_a_weight_is_not_tied_to_its_conjugate():
+    weight = torch.randn(3, dtype=torch.complex64)
+    module = Function(lambda x: [x * each for each in module.buffers()])
+    for number, view in enumerate((weight, weight.conj(), weight.imag, weight.conj().imag)):
+        module.register_buffer(f"view_{number}", view)
+    assert_agrees(compile_module(module, torch.ones(3)), module, torch.randn(3))
+
+
 @pytest.mark.parametrize(
     ("dtype", "roundings"), [(torch.bfloat16, 4), (torch.float16, 4), (torch.float64, 64)]
 )

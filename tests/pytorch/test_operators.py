@@ -4,8 +4,9 @@ import itertools
 import math
 
 import pytest
+import scipy.special
 import torch
-from torch import fft, linalg
+from torch import fft, linalg, special
 from torch.nn import functional
 
 from tests.support.torch_programs import Function, assert_agrees, compile_module
@@ -128,7 +129,20 @@ def images(x, i, a):
     ]
 
 
-@pytest.mark.parametrize("family", [promotion, movement, indexing, reductions, algebra, images])
+def sampled(x, i, a):
+    image, shifts = torch.stack([x, -x])[None], a.sigmoid()[None, :2]
+    volume, grid = torch.stack([image, image * 2, image + 1], 2), x.T[:, :3].reshape(1, 1, 1, 7, 3)
+    options = itertools.product(["bilinear", "nearest"], ["zeros", "border", "reflection"], [False, True])
+    return [
+        *(functional.grid_sample(volume, grid, *each) for each in options),
+        *functional.fractional_max_pool2d(image, 2, (3, 4), None, True, shifts[..., :2]),
+        *functional.fractional_max_pool3d(volume, 2, (1, 2, 4), None, True, shifts[..., :3]),
+        *(torch.histogram(x, 5, weight=x * x, density=True), torch.histogramdd(x.T[:, :2], [2, 3])),
+        functional.embedding(i % 4, x.clone(), max_norm=2.5),
+    ]
+
+
+@pytest.mark.parametrize("family", [promotion, movement, indexing, reductions, algebra, images, sampled])
 def test_a_family_agrees_with_pytorch(family):
     torch.manual_seed(0)
     module, arguments = (
@@ -140,7 +154,8 @@ def test_a_family_agrees_with_pytorch(family):
 
 def halves(x, i):
     half = x.bfloat16()
-    scaled = half * 0.1234567, half / 0.1234567, half // 0.1234567
+    scaled = half * 0.1234567, half / 0.1234567, half // 0.1234567, half.xlogy(half.abs())
+    scaled += (special.xlog1py(half, half.abs()),)
     return *scaled, half + 0.1234567, half % 0.1234567, half + i * 37, half**3, (half * 300).to(torch.uint8)
 
 
@@ -151,6 +166,7 @@ def edges(x, i):
         *(
             (10.0 ** i.abs()).log10(),
             (2.0**i).log2(),
+            (x * 300).to(torch.float8_e4m3fn).float(),
             torch.full((2, 2), 1e20).det(),
             (i > 0).index_put([i[0] % 4], i[0] < 0, True),
         ),
@@ -170,3 +186,55 @@ def test_what_eager_gives_exactly_is_exact(family):
     torch.manual_seed(0)
     arguments = torch.randn(4, 7), torch.randint(-5, 9, (4, 7))
     assert_agrees(compile_module(Function(family), *arguments), family, *arguments, roundings=0)
+
+
+EXTREMES = torch.tensor(
+    [-math.inf, -1e20, -501.5, -3, -2.5, 0, 1e-3, 0.5, 1, 2, 501, 1e20, math.inf, math.nan]
+)
+
+
+def assert_each_agrees(function, wanted, *arguments, **tolerances):
+    results = compile_module(Function(function), *arguments)(*arguments)
+    torch.testing.assert_close(list(map(torch.from_numpy, results)), wanted, equal_nan=True, **tolerances)
+
+
+def test_special_functions_at_every_pair_of_extremes():
+    def functions(a, x):
+        derivatives = (a.polygamma(n) for n in (0, 2, 3))
+        return [special.zeta(a, x), a.igamma(x), a.igammac(x), *derivatives]
+
+    pairs = torch.cartesian_prod(EXTREMES, EXTREMES).T.contiguous()
+    assert_each_agrees(
+        functions, [x.float() for x in functions(*pairs.double())], *pairs, rtol=1e-5, atol=1e-12
+    )
+
+
+def test_nan_and_infinity_pass_through_as_in_eager():
+    def functions(x):
+        pooled = functional.adaptive_max_pool1d(x, 2, True)
+        return [
+            *torch.var_mean(x, 1),
+            *x.sort(stable=True),
+            *pooled,
+            *x.cummax(1),
+            x.softmax(1),
+            x.polygamma(1),
+        ]
+
+    x = torch.cartesian_prod(*[torch.tensor([-math.inf, 0.5, math.inf, math.nan])] * 3)
+    assert_each_agrees(functions, functions(x), x)
+
+
+def test_bessel_functions_are_exact_in_doubles():
+    """Eager's J, Y and Ai have only six digits, even in f64."""
+    x = torch.cat([torch.linspace(-20, 20, 401), torch.tensor([1e-30, 300])]).double()
+    names = {f"bessel_{n}": n for n in ("j0", "j1", "y0", "y1")}
+    for n in ("k0", "k1"):
+        names |= {f"modified_bessel_{n}": n, f"scaled_modified_bessel_{n}": f"{n}e"}
+    arrays = [
+        *(getattr(scipy.special, n)(x.numpy()) for n in names.values()),
+        scipy.special.airy(x.numpy())[0],
+    ]
+    wanted = list(map(torch.from_numpy, arrays))
+    functions = [getattr(special, name) for name in (*names, "airy_ai")]
+    assert_each_agrees(lambda x: [each(x) for each in functions], wanted, x, rtol=1e-12, atol=1e-13)

@@ -77,6 +77,8 @@ CASES = {
         ({0: PAST}, {0: ANY}),
         [[(0, 8), (3, 8)], [(1, 8), (1, 8)]],
     ),
+    lambda x: (*x.sort(0), *x.topk(2)): ([(5, 3)], ({0: PAST},), [[(0, 3)], [(1, 3)]]),
+    lambda x: torch.vmap(torch.dot)(x, x.flip(1)): ([(5, 3)], ({0: ANY},), [[(2, 3)]]),
     lambda x, y: x.repeat(2) + y[1:]: ([(3,), (7,)], ({0: PAST}, {0: 2 * PAST + 1}), [[(5,), (11,)]]),
 }
 
@@ -119,6 +121,23 @@ def test_a_mismatch_names_the_arguments():
     executable = tk.compile(export(Masked(3, 3), (ones(4, 3), ones(4, 1)), dynamic_shapes=[{0: PAST}] * 2))
     with pytest.raises(tk.ArgumentError, match="mask_axis_0 is 2, but the export needs it to be x_axis_0"):
         executable(ones(4, 3), ones(2, 1))
+
+
+def test_what_was_assumed_is_asked_of_the_right_argument():
+    class Alike(nn.Module):
+        def forward(self, x, x_0, *, more):
+            parts = x[0], x_0, more["a.b"], more["a_b"]
+            assert all(
+                len_ % n == 0 for (len_,), n in zip((x.shape for x in parts), (2, 3, 5, 7), strict=True)
+            )
+            return torch.cat(parts)
+
+    free, named = {0: Dim.AUTO}, {"more": {"a.b": ones(10), "a_b": ones(14)}}
+    sizes = {"x": [free], "x_0": free, "more": {"a.b": free, "a_b": free}}
+    executable = tk.compile(export(Alike(), ([ones(4)], ones(6)), named, dynamic_shapes=sizes))
+    assert executable(*map(ones, (8, 9, 25, 49)))[0].shape == (91,)
+    with pytest.raises(tk.ArgumentError, match="% 5"):
+        executable(*map(ones, (8, 9, 49, 49)))
 
 
 def test_positions_may_be_read_from_tensors(build):

@@ -57,9 +57,8 @@ def convolutional():
 
 
 def encoder():
-    return nn.TransformerEncoderLayer(16, 2, 24, 0, "gelu", batch_first=True), lambda n: torch.randn(
-        n, n + 2, 16
-    )
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0, "gelu", batch_first=True)
+    return layer, lambda n: torch.randn(n, n + 2, 16)
 
 
 @pytest.mark.parametrize("make", [attention, convolutional, encoder])
@@ -75,6 +74,46 @@ def test_training_follows_eager_as_the_sizes_change(make):
         assert_near(*results)
         assert_near([x.grad for x in ours.parameters()], [x.grad for x in theirs.parameters()])
         assert_near(ours.state_dict(), theirs.state_dict())
+
+
+def bags(x):
+    indices, offsets = torch.tensor([0, 5, 2, 5, 1, 3]), torch.tensor([0, 3, 3, 6])
+    means = functional.embedding_bag(indices, x[0, 0], offsets, include_last_offset=True, padding_idx=2)
+    return means + functional.embedding_bag(
+        indices, x[0, 1], offsets[:3], mode="sum", per_sample_weights=indices / 2
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        bags,
+        lambda x: functional.grid_sample(x, x.permute(0, 2, 3, 1)[..., :2] / 2, align_corners=False),
+        lambda x: functional.pad(x, (1, 2, 3, 1), "replicate"),
+        lambda x: torch.cdist(x[0], x[1, 0]) + torch.cdist(x[0], x[0], 1),
+        lambda x: torch.linalg.solve(x + 5 * torch.eye(6), x),
+    ],
+)
+def test_gradients_that_pytorch_does_not_decompose(function):
+    x = torch.randn(2, 3, 6, 6, requires_grad=True)
+    results = [each(x) for each in (compiled(function), function)]
+    assert_near(*((y, torch.autograd.grad(y.sin().sum(), x)) for y in results))
+
+
+def test_tokens_can_be_sampled():
+    def sample(odds):
+        return (
+            odds.multinomial(20_000, True),
+            odds.expand(20_000, -1).multinomial(2),
+            odds.clone().normal_(9, 0.1),
+        )
+
+    odds = torch.tensor([0, 1, 3.0, 0])
+    repeated, pairs, normal = compiled(sample)(odds)
+    assert (pairs.sum(1) == 3).all()
+    assert (normal - 9).abs().max() < 1
+    for drawn in (repeated, pairs[:, 0]):
+        torch.testing.assert_close(drawn.bincount(minlength=4) / 20_000, odds / 4, rtol=0.05, atol=0)
 
 
 def test_an_optimiser_can_be_compiled():
@@ -145,10 +184,8 @@ def test_autocast():
 
 
 def test_a_graph_that_cannot_be_compiled_names_the_op():
-    with pytest.raises(
-        Exception, match=r"test_torch_compile.py:\d+: aten.special_airy_ai.default: this op is not"
-    ):
-        compiled(lambda x: torch.special.airy_ai(x))(torch.ones(3))
+    with pytest.raises(Exception, match=r"test_torch_compile.py:\d+: aten.poisson.default: this op is not"):
+        compiled(lambda x: torch.poisson(x))(torch.ones(3))
 
 
 def test_options_reach_the_compiler():

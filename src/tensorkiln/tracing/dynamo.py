@@ -125,6 +125,8 @@ def _reader(spec: ArraySpec, order: Sequence[int] | None) -> Callable[[Any], Any
     def read(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return as_array(x.permute(order) if order else x)
+        if x is None:  # A token, which orders effects.
+            return np.empty(0, spec.dtype.numpy)
         return np.empty((x, 0), bool) if spec is _LENGTH else x
 
     return read

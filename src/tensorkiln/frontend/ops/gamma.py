@@ -11,7 +11,7 @@ from itertools import accumulate
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops.tensor import Tensor, where
 
-_EULER = 0.5772156649015329
+EULER = 0.5772156649015329
 _DIGAMMA_ZERO = (1.4616321325302124, 1.2438149938918909e-08)  # As a sum, whose first term is an f32.
 
 # An asymptotic series is used this far out, and with this many Bernoulli numbers.
@@ -24,7 +24,7 @@ def lgamma(x: Tensor) -> Tensor:
     direct = _lgamma_from_minus_half(where(is_reflected, -x, x))
     sine = (math.pi * _off_whole(x)).apply("sin")
     reflected = -(abs(x * sine) * (1 / math.pi)).apply("log") - direct
-    return where(abs(x).equal(math.inf) | _is_pole(x), math.inf, where(is_reflected, reflected, direct))
+    return where(abs(x).equal(math.inf) | is_pole(x), math.inf, where(is_reflected, reflected, direct))
 
 
 def _lgamma_from_minus_half(x: Tensor) -> Tensor:
@@ -36,9 +36,9 @@ def _lgamma_from_minus_half(x: Tensor) -> Tensor:
     logarithm = where(x < far, steps, x).apply("log")
     t = x - where(x < 0.5, 0, where(x < 1.5, 1, (x + 0.5).apply("floor")))
     taylor = [(-1) ** k * _zeta_less_one(k) / k for k in range(2, _TAYLOR_TERMS[x.dtype] + 1)]
-    near = t * _polynomial(t, [1 - _EULER, *taylor]) + where(x < 1.5, -logarithm, logarithm)
+    near = t * polynomial(t, [1 - EULER, *taylor]) + where(x < 1.5, -logarithm, logarithm)
     u = 1 / x
-    series = u * _polynomial(u * u, [b / (n * (n - 1)) for n, b in _bernoulli(count)])
+    series = u * polynomial(u * u, [b / (n * (n - 1)) for n, b in _bernoulli(count)])
     return where(x < far, near, (x - 0.5) * (logarithm - 1) + (series + (math.log(2 * math.pi) - 1) / 2))
 
 
@@ -49,7 +49,7 @@ def digamma(x: Tensor) -> Tensor:
     is_steep = abs(off) < 0.25
     tangent = (math.pi * where(is_steep, off, x.like(0.5).apply("copysign", off) - off)).apply("tan")
     reflected = direct - where(is_steep, math.pi / tangent, math.pi * tangent)
-    return where(_is_pole(x), math.nan, where(x.equal(math.inf), x, where(x < 0, reflected, direct)))
+    return where(is_pole(x), math.nan, where(x.equal(math.inf), x, where(x < 0, reflected, direct)))
 
 
 def _digamma_of_positive(x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def _digamma_of_positive(x: Tensor) -> Tensor:
     u, u_zero = 1 / (x + far), 1 / (zero + far)
     series = [0.5, *(c for n, b in _bernoulli(count) for c in (b / n, 0))][:-1]  # Of u, u², ...
     divided = [*accumulate(reversed(series), lambda higher, c: higher * u_zero + c)][::-1]
-    total = u * u_zero * _polynomial(u, divided)
+    total = u * u_zero * polynomial(u, divided)
     for k in reversed(range(1, far)):
         total = total + 1 / (zero + k) / (x + k)
     return (distance * u_zero).apply("log1p") + distance * total + distance * (1 / zero) / x
@@ -88,7 +88,7 @@ def _scaled_zeta(s: Tensor, q: Tensor, scale: Tensor) -> Tensor:
     positive_terms = from_(where(is_left, q - floor, q))
     negative_terms = from_(where(is_left, floor + 1 - q, 1)) - from_(1 + abs(q))
     total = positive_terms + where(is_left, where(is_even, negative_terms, -negative_terms), 0)
-    total = where(_is_pole(q), where(is_even, s.like(math.inf), math.nan), total.to(s.dtype))
+    total = where(is_pole(q), where(is_even, s.like(math.inf), math.nan), total.to(s.dtype))
     return where(s.equal(1), math.inf, where((s > 1) & (_is_whole(s) | ~is_left), total, math.nan))
 
 
@@ -112,11 +112,11 @@ def _is_whole(x: Tensor) -> Tensor:
     return x.equal(x.apply("floor"))
 
 
-def _is_pole(x: Tensor) -> Tensor:
+def is_pole(x: Tensor) -> Tensor:
     return (x <= 0) & _is_whole(x)
 
 
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The constant comes first."""
     return functools.reduce(lambda total, c: total * x + c, coefficients[-2::-1], x.like(coefficients[-1]))
 

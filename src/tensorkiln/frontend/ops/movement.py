@@ -6,7 +6,16 @@ import itertools
 from collections.abc import Sequence
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.ops.tensor import Operand, Tensor, common_shape, concatenate, full, sizes_of, where
+from tensorkiln.frontend.ops.tensor import (
+    Operand,
+    Tensor,
+    common_shape,
+    concatenate,
+    full,
+    size_as,
+    sizes_of,
+    where,
+)
 from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, exact_quotient, maximum, minimum, product
@@ -134,13 +143,8 @@ def triangle(x: Tensor, offset: Operand, is_lower: bool) -> Tensor:
 
 def diagonal(x: Tensor, first: int, second: int, offset: int = 0) -> Tensor:
     """It becomes the last axis."""
-    x = x.transpose(
-        [
-            *(n for n in range(x.rank) if n not in (first % x.rank, second % x.rank)),
-            first % x.rank,
-            second % x.rank,
-        ]
-    )
+    pair = first % x.rank, second % x.rank
+    x = x.transpose([*(axis for axis in range(x.rank) if axis not in pair), *pair])
     *rest, rows, columns = x.shape
     count = sizes_of(x).simplify(maximum(minimum(rows + min(offset, 0), columns - max(offset, 0)), 0))
     if count == 0:
@@ -153,3 +157,10 @@ def diagonal(x: Tensor, first: int, second: int, offset: int = 0) -> Tensor:
 def counting(builder: GraphBuilder, count: Index, dtype: DType = DType.I64) -> Tensor:
     """0, 1, 2 and so on."""
     return Tensor(builder, builder.iota([count], 0, dtype))
+
+
+def evenly_spaced(first: Tensor, last: Tensor, count: Index) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    at, steps = counting(first.builder, count, first.dtype), size_as(first, count - 1)
+    step = (last - first) / steps.apply("max", 1)
+    return where(at < size_as(first, maximum(count // 2, 1)), first + step * at, last - step * (steps - at))

@@ -22,7 +22,7 @@ def greatest_of(dtype: DType) -> int | float:
     return math.inf if dtype.is_float else dtype.limits[1]
 
 
-def _identity(opcode: Opcode, dtype: DType) -> int | float:
+def identity(opcode: Opcode, dtype: DType) -> int | float:
     if opcode in ("max", "min"):
         return least_of(dtype) if opcode == "max" else greatest_of(dtype)
     return int(opcode in ("mul", "and"))
@@ -39,13 +39,10 @@ def reduce(x: Tensor, opcode: Opcode, axes: Sequence[int], keep: bool = False) -
     """With `keep`, the axes stay with size 1. "max" and "min" keep a NaN."""
     if not axes:
         return x
-    folded, first = [axis % x.rank for axis in axes], full(x.builder, (), _identity(opcode, x.dtype), x.dtype)
+    folded, first = [axis % x.rank for axis in axes], full(x.builder, (), identity(opcode, x.dtype), x.dtype)
     result = Tensor(x.builder, *x.builder.reduce(x.parts, first.parts, folded, _combiner(x, opcode)))
-    return (
-        result.reshape([1 if axis in folded else size for axis, size in enumerate(x.shape)])
-        if keep
-        else result
-    )
+    kept = [1 if axis in folded else size for axis, size in enumerate(x.shape)]
+    return result.reshape(kept) if keep else result
 
 
 def cumulative(
@@ -56,7 +53,7 @@ def cumulative(
     initial: float = 0,
 ) -> Tensor:
     """`initial` is the identity of a combiner that is no opcode."""
-    first = full(x.builder, (), _identity(combine, x.dtype) if isinstance(combine, str) else initial, x.dtype)
+    first = full(x.builder, (), identity(combine, x.dtype) if isinstance(combine, str) else initial, x.dtype)
     return Tensor(
         x.builder, *x.builder.scan(x.parts, first.parts, axis % x.rank, is_reversed, _combiner(x, combine))
     )
@@ -64,6 +61,16 @@ def cumulative(
 
 def mean(x: Tensor, axes: Sequence[int], keep: bool = False) -> Tensor:
     return reduce(x, "add", axes, keep) / size_as(x, product(x.shape[axis] for axis in axes))
+
+
+def vector_norm(x: Tensor, order: float, axes: Sequence[int], keep: bool = False) -> Tensor:
+    if math.isinf(order):
+        return reduce(abs(x), "max" if order > 0 else "min", axes, keep)
+    if order in (0, 1):
+        return reduce(abs(x) if order else x.unequal(0).to(x.value.dtype), "add", axes, keep)
+    if order == 2:
+        return reduce(x.squared_magnitude(), "add", axes, keep).apply("sqrt")
+    return reduce(abs(x).apply("pow", order), "add", axes, keep).apply("pow", 1 / order)
 
 
 def place_of_extreme(
@@ -76,7 +83,7 @@ def place_of_extreme(
     choice: Opcode = "max" if is_last else "min"
     is_extreme = x.equal(reduce(x, opcode, [axis], keep=True)) | x.unequal(x)
     return reduce(
-        where(is_extreme, x.iota(axis, counter), _identity(choice, counter)), choice, [axis], keep
+        where(is_extreme, x.iota(axis, counter), identity(choice, counter)), choice, [axis], keep
     ).to(DType.I64)
 
 

@@ -33,11 +33,18 @@ def sorted_order(x: Tensor, axis: int, is_descending: bool = False, count: Index
     """The positions in sorted order, or the first `count`. It is stable, and any NaN is the greatest."""
     builder, axis = x.builder, axis % x.rank
     before: Comparison = "gt" if is_descending else "lt"
-    places = x.iota(
-        axis, DType.I64 if isinstance(x.shape[axis], int) and bounds(x.shape[axis])[1] >> 31 else DType.I32
-    )
+    is_long = isinstance(x.shape[axis], int) and bounds(x.shape[axis])[1] >> 31
+    places = x.iota(axis, DType.I64 if is_long else DType.I32)
     _, order = builder.sort(flatten([_key(x), places]), axis, lambda a, b, *_: [builder.apply(before, a, b)])
     return Tensor(builder, order) if count is None else Tensor(builder, order).slice(axis, 0, count)
+
+
+def sort_along(x: Tensor, axis: int, is_descending: bool = False, count: Index | None = None) -> list[Tensor]:
+    """The elements in `sorted_order`, and their positions as i64."""
+    order = sorted_order(x, axis, is_descending, count)
+    for each, size in enumerate(x.shape):  # A gather needs an element to read.
+        x = x if sizes_of(x).is_at_most(1, size) else x.pad(each, 0, 1)
+    return [take_along(x, axis, order), order.to(DType.I64)]
 
 
 def _key(x: Tensor) -> Tensor:

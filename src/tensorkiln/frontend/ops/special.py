@@ -11,9 +11,9 @@ from tensorkiln.frontend.ops import gamma
 from tensorkiln.frontend.ops.loops import loop, repeat
 from tensorkiln.frontend.ops.tensor import Tensor, common_shape, full, where
 
-_SERIES_END = 25  # Of Bessel functions. From here on, the asymptotic series reaches full precision.
 _MOST_TERMS = 100_000
 _HUGE_SHAPE = 1e7  # Of the incomplete gamma functions, whose series would need too many terms.
+_TINY_SHAPE = 1e-4  # Below it, the upper one is too small to be found as what the lower one leaves.
 
 
 def in_doubles(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -69,31 +69,6 @@ def log_normal_distribution(x: Tensor) -> Tensor:
     return where(x < -1, (scaled_erfc(-t) / 2).apply("log") - t * t, (-t.apply("erfc") / 2).apply("log1p"))
 
 
-def scaled_bessel(order: int, given: Tensor) -> Tensor:
-    """`exp(-|x|) I(x)` in f64, for an order of 0 or 1."""
-    x = abs(given.to(DType.F64))
-
-    def step(number: Tensor, near: Tensor, far: Tensor) -> list[Tensor]:
-        k = 48 - number.to(DType.F64)
-        return [
-            1 + near * (x * x / 4) / (k * (k + order)),
-            1 + far * ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * x),
-        ]
-
-    near, far = repeat(48, [x.like(1), x.like(1)], step)
-    result = where(
-        x < _SERIES_END,
-        near * (x / 2 if order else 1) * (-x).apply("exp"),
-        far / (2 * math.pi * x).apply("sqrt"),
-    )
-    return result.apply("copysign", given.to(DType.F64)) if order else result
-
-
-def bessel(order: int, x: Tensor) -> Tensor:
-    half = (abs(x.to(DType.F64)) / 2).apply("exp")
-    return scaled_bessel(order, x) * half * half
-
-
 def incomplete_gammas(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The lower and the upper, regularised, in f64: by a series below `a + 1`, else a continued fraction."""
     shape = common_shape([a.shape, x.shape])
@@ -120,10 +95,11 @@ def incomplete_gammas(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         state, lambda n, is_busy, *_: (n < _MOST_TERMS) & is_busy.fold("or", 0, range(x.rank)), step
     )[2]
     direct = total * (a * x.apply("log") - x - gamma.lgamma(a)).apply("exp")
-    is_all = (a.equal(0) | x.equal(math.inf)) & (x > 0) & (a >= 0) & (a < math.inf)
-    is_none = (x.equal(0) | a.equal(math.inf)) & (a > 0) & (x >= 0) & (x < math.inf)
-    edge = where(is_all, 1, where(is_none, 0, x.like(math.nan)))
-    lower, upper = where(is_series, direct, 1 - direct), where(is_series, 1 - direct, direct)
+    is_none = (x.equal(0) & a.unequal(0)) | (a.equal(math.inf) & x.unequal(math.inf))
+    is_all = (a.equal(0) & (x > 0)) | (x.equal(math.inf) & a.unequal(math.inf))
+    edge = where((a < 0) | (x < 0) | ~(is_all | is_none), math.nan, is_all.to(DType.F64))
+    lower = where(is_series, direct, 1 - direct)
+    upper = where(is_series, where(a < _TINY_SHAPE, _upper_of_tiny_shape(a, x), 1 - direct), direct)
     # The first terms of Temme's uniform expansion.
     excess = (x - a) / a
     depth = (a * abs(excess - excess.apply("log1p"))).apply("sqrt").apply("copysign", excess)
@@ -131,3 +107,11 @@ def incomplete_gammas(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     lower = where(a < _HUGE_SHAPE, lower, (-depth).apply("erfc") / 2 + skew)
     upper = where(a < _HUGE_SHAPE, upper, depth.apply("erfc") / 2 - skew)
     return where(is_plain, lower, edge), where(is_plain, upper, 1 - edge)
+
+
+def _upper_of_tiny_shape(a: Tensor, x: Tensor) -> Tensor:
+    log_gamma = gamma.polynomial(a, [0, -gamma.EULER, math.pi**2 / 12, -0.40068563438653143])  # At 1 + a.
+    exponent, total = a * x.apply("log") - log_gamma, x.like(0)
+    for n in range(16, 0, -1):
+        total = (total + 1 / (a + n)) * x * (-1 / n)
+    return -exponent.apply("expm1") - a * exponent.apply("exp") * total

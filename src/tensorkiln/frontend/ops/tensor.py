@@ -144,16 +144,13 @@ class Tensor:
         """Reduces each part on its own. With `keep`, the axes stay with size 1."""
         builder, folded = self.builder, [axis % self.rank for axis in axes]
         first = builder.full((), initial, self.value.dtype)
-        result = self.map(
-            lambda part: builder.reduce([part], [first], folded, lambda a, b: [builder.apply(opcode, a, b)])[
-                0
-            ]
-        )
-        return (
-            result.reshape([1 if i in folded else size for i, size in enumerate(self.shape)])
-            if keep
-            else result
-        )
+
+        def combine(a: Value, b: Value) -> list[Value]:
+            return [builder.apply(opcode, a, b)]
+
+        result = self.map(lambda part: builder.reduce([part], [first], folded, combine)[0])
+        kept = [1 if axis in folded else size for axis, size in enumerate(self.shape)]
+        return result.reshape(kept) if keep else result
 
     def sum(self, *axes: int, keep: bool = False) -> Tensor:
         return self.fold("add", 0, axes, keep)

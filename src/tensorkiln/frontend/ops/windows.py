@@ -53,13 +53,8 @@ class Pooling:
         is_ceiled: bool,
     ) -> None:
         self._x, self._lengths = x, x.shape[x.rank - len(sizes) :]
-        self._sizes, self._steps, self._dilations, self._lows, self._highs = (
-            sizes,
-            steps,
-            dilations,
-            lows,
-            highs,
-        )
+        self._sizes, self._steps, self._dilations = sizes, steps, dilations
+        self._lows, self._highs = lows, highs
         self._overhangs: list[Index] = []
         for length, size, step, dilation, low, high in zip(
             self._lengths, sizes, steps, dilations, lows, highs, strict=True

@@ -20,15 +20,16 @@ def apply(name: str, builder: CheckedBuilder, run: Run, given: Sequence[Any]) ->
         return [as_tensor(builder, x) for x in values]
 
     match name, given:
-        case ("wrap_with_set_grad_enabled", [_, body, *operands]) | (
-            "wrap_with_autocast",
-            [_, _, _, _, body, *operands],
+        case (
+            ("wrap_with_set_grad_enabled", [_, body, *operands])
+            | ("wrap_with_autocast", [_, _, _, _, body, *operands])
+            | ("invoke_subgraph", [body, _, *operands])
         ):
             return run(body, operands)
-        case "with_effects", [_, op, *_]:
+        case "with_effects", [token, op, *_]:
             if op.overloadpacket.__name__ not in CHECKS:
                 raise UnsupportedError(f"{op} has an effect outside the program; remove it")
-            return [None, None]  # A token, and what a check returns.
+            return [token, None]
         case "cond", [condition, chosen, otherwise, operands]:
             return loops.branch(
                 as_tensor(builder, condition).unequal(0),

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from tensorkiln.frontend.pytorch.gradients import GRADIENTS
 from tensorkiln.frontend.pytorch.mutation import is_effectively_pure
 from tensorkiln.frontend.pytorch.symbols import SYMBOLIC, as_python
 from tensorkiln.frontend.refusals import UnsupportedError
@@ -48,6 +49,8 @@ class Decompositions:
 
 def _definition(op: Any) -> Callable[..., Any]:
     """What eager PyTorch itself runs, if that is other ops; or else its reference."""
+    if op in GRADIENTS:
+        return GRADIENTS[op]
     has_kernel = op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
     if op._can_decompose() and not (has_kernel and op in decomposition_table):
         return op.decompose  # type: ignore[no-any-return]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import logging
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,18 +32,49 @@ _SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 def read_export(program: Any, name: str) -> Source:
     """`program` may be a file's path or bytes."""
     if isinstance(program, str | bytes | bytearray):
-        with _errors_as(f"{name} is damaged, or is from another version of PyTorch"):
-            program = torch.export.load(
-                io.FileIO(program) if isinstance(program, str) else io.BytesIO(program)
-            )
+        file = io.FileIO(program) if isinstance(program, str) else io.BytesIO(program)
+        with file, _errors_as(f"{name} is damaged, or is from another version of PyTorch"):
+            program = torch.export.load(file)
     try:
         guards = _guards(program)
-        if not is_effectively_pure(program.graph_module):
-            with _errors_as(f"PyTorch cannot restate {name} without its changes in place"):
-                program = program.run_decompositions({})
+        if not is_effectively_pure(program.graph_module) or _has_transforms(program.graph_module):
+            with _errors_as(f"PyTorch cannot restate {name} in plain, pure ops"):
+                program = _without_aliases(program).run_decompositions({})
         return _source(program, name, guards)
     except UnsupportedError as error:
         raise CompileError(listing(name, [str(error)])) from None
+
+
+def _has_transforms(module: Any) -> bool:
+    """Whether it uses `vmap`, `grad` or the like, whose markers an export keeps."""
+    graphs = (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule))
+    homes = (getattr(node.target, "__module__", None) or "" for graph in graphs for node in graph.nodes)
+    return any("functorch" in home for home in homes)
+
+
+def _without_aliases(program: Any) -> Any:
+    """A buffer that is also reached through a plain object, as a cache is, is exported as a constant too.
+
+    PyTorch cannot restate changes to such a pair. This gives a program that has only the buffer.
+    """
+    specs = program.graph_signature.input_specs
+    stored = program.state_dict | program.constants
+    buffers = {_memory(stored[x.target]): x.arg.name for x in specs if x.kind is InputKind.BUFFER}
+    constants = (x for x in specs if x.kind is InputKind.CONSTANT_TENSOR)
+    twins = {x.arg.name: twin for x in constants if (twin := buffers.get(_memory(stored[x.target])))}
+    if not twins:
+        return program
+    module = torch.fx.GraphModule(program.graph_module, copy.deepcopy(program.graph))
+    module.meta, nodes = program.graph_module.meta, {node.name: node for node in placeholders(module)}
+    for name, twin in twins.items():
+        nodes[name].replace_all_uses_with(nodes[twin])
+        module.graph.erase_node(nodes[name])
+    module.recompile()
+    signature = replace(program.graph_signature, input_specs=[x for x in specs if x.arg.name not in twins])
+    kept = {spec.target for spec in signature.input_specs}
+    return program._update(
+        module, signature, constants={n: x for n, x in program.constants.items() if n in kept}
+    )
 
 
 @contextmanager
@@ -72,11 +104,7 @@ def _source(program: Any, name: str, guards: list[str]) -> Source:
         if spec.kind is InputKind.USER_INPUT:
             given += [node] if isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC)) else []
         elif isinstance(weight := stored.get(spec.target), torch.Tensor) and not weight.is_meta:
-            is_plain = weight.layout is torch.strided and type(weight.data) is torch.Tensor
-            place = (
-                (weight.data_ptr(), weight.dtype, weight.shape, weight.stride()) if is_plain else id(weight)
-            )
-            holders[node.name] = numbers.setdefault(place, len(weights))
+            holders[node.name] = numbers.setdefault(_memory(weight), len(weights))
             weights += [(weight, [])] * (holders[node.name] == len(weights))
             weights[holders[node.name]][1].append(spec.target)
         elif spec.kind is not InputKind.TOKEN:
@@ -117,6 +145,13 @@ def _source(program: Any, name: str, guards: list[str]) -> Source:
     )
 
 
+def _memory(weight: Any) -> object:
+    """Equal for tensors that read the same memory in the same way."""
+    if weight.layout is not torch.strided or type(weight.data) is not torch.Tensor:
+        return id(weight)
+    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride(), weight.is_conj(), weight.is_neg()
+
+
 def _guards(program: Any) -> list[str]:
     """What the export assumed beyond its ranges. It keeps that as Python, about the caller's arguments."""
     pairs = zip(placeholders(program.graph_module), program.graph_signature.input_specs, strict=True)
@@ -125,12 +160,14 @@ def _guards(program: Any) -> list[str]:
     signature = program.module_call_graph[0].signature
     names = [x for x in signature.forward_arg_names or () if x not in named]
     arguments = {**dict(zip(names, positional, strict=False)), **named}
-    places = {_plain(pytree.keystr(path)): n for path, n in pytree.tree_leaves_with_path(arguments)}
-    places |= {f"flat_args_{n}": n for n in range(len(examples))}
+    places = {_steps(pytree.keystr(path)): n for path, n in pytree.tree_leaves_with_path(arguments)}
+    places |= {("flat_args", str(n)): n for n in range(len(examples))}
 
     def symbol(found: re.Match[str]) -> str:
-        path = _plain(found[1])  # It starts with the name of a `**` parameter, if it lies in one.
-        place = places.get(path, places.get(path.partition("_")[2]))
+        path = _steps(found[1])
+        # The signature has `args_0` for `*args`, and no name for `**kwargs`.
+        spellings = path, ("_".join(path[:2]), *path[2:]), path[1:]
+        place = next((places[each] for each in spellings if each in places), None)
         if place is None:
             raise UnsupportedError(f"the export assumed something of {found[0]}, which is no argument's size")
         size = examples[place].shape[int(found[2])]
@@ -140,8 +177,9 @@ def _guards(program: Any) -> list[str]:
     return [_SIZE_IN_GUARD.sub(symbol, guard) for guard in dict.fromkeys(program._guards_code)]
 
 
-def _plain(path: str) -> str:
-    return "_".join(re.findall(r"\w+", path))
+def _steps(path: str) -> tuple[str, ...]:
+    """`['a'][0].b` has three."""
+    return tuple(key.strip("'\"") or field for key, field in re.findall(r"\[([^\]]+)\]|\.(\w+)", path))
 
 
 def _paths(name: str, tree: Any) -> Iterator[str]:

@@ -24,15 +24,8 @@ from tensorkiln.frontend.refusals import UnsupportedError
 from tensorkiln.frontend.shapes.checked_builder import CheckedBuilder
 from tensorkiln.ir.index import Index, Sum
 
-_STORAGE_OPTIONS = {
-    "device",
-    "dtype",
-    "layout",
-    "memory_format",
-    "non_blocking",
-    "pin_memory",
-    "requires_grad",
-}
+_STORAGE_OPTIONS = {"device", "dtype", "layout", "memory_format"}
+_STORAGE_OPTIONS |= {"non_blocking", "pin_memory", "requires_grad"}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # ATen has thousands of overloads. With one that a rule does not expect, it trips in one of these ways.
 _TRIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -56,9 +49,8 @@ class Interpreter:
                 self._symbols.define(node.meta.get("val"), values[node])
             elif node.op == "get_attr":
                 held = operator.attrgetter(node.target)(module)
-                values[node] = (
-                    from_array(self._builder, as_array(held)) if isinstance(held, torch.Tensor) else held
-                )
+                is_tensor = isinstance(held, torch.Tensor)
+                values[node] = from_array(self._builder, as_array(held)) if is_tensor else held
             elif node.op == "output":
                 return list(given[0]) if isinstance(given[0], list | tuple) else [given[0]]
             elif self._expanding:
@@ -101,16 +93,14 @@ class Interpreter:
             return control.apply(target.name(), self._builder, self.run, given)
         if not isinstance(target, torch._ops.OpOverload):
             return calculate(self._builder, target.__name__, *given)
-        example = node.meta.get("val")
-        examples = list(example) if isinstance(example, list | tuple) else [example]
-        if any(
-            isinstance(x, torch.Tensor) and (x.layout is not torch.strided or x.is_nested) for x in examples
-        ):
+        examples, tree = pytree.tree_flatten(node.meta.get("val"))
+        tensors = (x for x in examples if isinstance(x, torch.Tensor))
+        if any(x.layout is not torch.strided or x.is_nested for x in tensors):
             raise UnsupportedError("sparse and nested tensors are not supported")
         found = self._apply(node, given, named, examples)
-        pairs = zip(found if isinstance(found, list | tuple) else [found], examples, strict=False)
-        results = [self._conformed(*pair) for pair in pairs]
-        return results if isinstance(example, list | tuple) else results[0] if results else None
+        # A rule may serve a twin of the op that has more results, and a check has none.
+        results = [*(found if isinstance(found, list | tuple) else [found]), None]
+        return tree.unflatten([self._conformed(*pair) for pair in zip(results, examples, strict=False)])
 
     def _apply(self, node: Any, given: Any, named: Any, results: list[Any]) -> Any:
         op = pure_twin(node.target) or node.target
@@ -120,24 +110,17 @@ class Interpreter:
         if rule := RULES.get(overload) or RULES.get(name):
             if name not in TAKE_OFFSETS and _has_data_as_size(op, given):
                 raise UnsupportedError(DEPENDS_ON_DATA)
-            call = Call(
-                self._builder,
-                self._symbols,
-                self._noise,
-                op.namespace,
-                op.overloadpacket.__name__,
-                examples,
-                results,
-            )
+            names = op.namespace, op.overloadpacket.__name__
+            call = Call(self._builder, self._symbols, self._noise, *names, examples, results)
             found = rule(call, *given, **{key: x for key, x in named.items() if key not in _STORAGE_OPTIONS})
             if found is not NotImplemented:
                 return found
         is_repeated = op in self._expanding
         self._expanding.append(op)
-        if is_repeated or (
-            torch.Tag.nondeterministic_seeded in op.tags and not self._noise and not op._can_decompose()
-        ):
-            raise UnsupportedError("this op is not supported" if is_repeated else RANDOM)
+        if is_repeated:
+            raise UnsupportedError("this op is not supported")
+        if torch.Tag.nondeterministic_seeded in op.tags and not self._noise and not op._can_decompose():
+            raise UnsupportedError(RANDOM)
         module = self._decompositions.find(op, examples, options)
         pairs = zip(pytree.tree_leaves((given, named)), pytree.tree_leaves((examples, options)), strict=True)
         found = self.run(module, [x for x, example in pairs if isinstance(example, TRACED)])
@@ -156,9 +139,8 @@ class Interpreter:
         for ours, size in zip(x.shape, example.shape, strict=True):
             self._symbols.define(size, ours)
             traced = ours if isinstance(ours, int) and not isinstance(size, int) else self._traced_size(size)
-            shape.append(
-                traced if isinstance(traced, int) or len(str(traced or ours)) < len(str(ours)) else ours
-            )
+            is_simpler = isinstance(traced, int) or len(str(traced or ours)) < len(str(ours))
+            shape.append(traced if is_simpler else ours)
         return x.map(lambda part: self._builder.conform(part, shape))
 
     def _traced_size(self, size: Any) -> Index | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm", "_batch_norm_impl_index")
-_SIXTH = 5  # Where those ops say that they are learning.
+_RUNNING_MEAN, _IS_LEARNING = 3, 5  # Among the arguments of those ops.
 
 
 @functools.cache
@@ -42,11 +42,8 @@ def _is_effectively_pure(graph: Any) -> bool:
     for node, place in places.items():
         op = node.target
         if isinstance(op, torch._ops.OpOverload):
-            if (
-                op.overloadpacket.__name__ in _KEEPS_STATISTICS
-                and node.args[_SIXTH]
-                and node.args[3] is not None
-            ):
+            is_norm = op.overloadpacket.__name__ in _KEEPS_STATISTICS
+            if is_norm and node.args[_IS_LEARNING] and node.args[_RUNNING_MEAN] is not None:
                 return False
             if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
                 if pure_twin(op) is None or not isinstance(node.args[0], torch.fx.Node):
@@ -75,8 +72,5 @@ def _may_view(node: Any) -> list[Any]:
         return list(node.all_input_nodes) if is_container else []
     is_declared = any(result.alias_info for result in op._schema.returns)
     may_pass_on = torch.Tag.maybe_aliasing_or_mutating in op.tags and "norm" not in op.__name__
-    return (
-        list(node.all_input_nodes[:1])
-        if is_declared or may_pass_on or op is torch.ops.aten.type_as.default
-        else []
-    )
+    is_view = is_declared or may_pass_on or op is torch.ops.aten.type_as.default
+    return list(node.all_input_nodes[:1]) if is_view else []

@@ -73,6 +73,8 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     if x.value.dtype.is_float and (dtype.is_signed or dtype is DType.U8):
         word, x = DType.I64 if dtype in (DType.I64, DType.U8) else DType.I32, x.real.widened()
         return where(x < -float(word.limits[0]), x.to(word), word.limits[0]).to(dtype)
+    if dtype is DType.F8E4M3FN:  # Alone among the floats, it saturates.
+        return arithmetic.clamp(x.to(DType.F32), -448, 448).to(dtype)
     return x.to(dtype.wide).to(dtype) if dtype.is_float else x.to(dtype)
 
 

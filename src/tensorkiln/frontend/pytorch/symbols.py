@@ -71,10 +71,10 @@ class Symbols:
         """PyTorch traces as if no size were below 2, and then lets the program run on a size of 1."""
         if all(symbol.name in self._labels for symbol in expression.free_symbols):
             text = as_python(expression)
-            for limit in [f">= {lower if lower > 2 else 1}"] * bool(lower > 0) + [f"<= {upper}"] * bool(
-                upper < _NO_LIMIT
-            ):
-                self.require(f"{text} {limit}")
+            if lower > 0:
+                self.require(f"{text} >= {lower if lower > 2 else 1}")
+            if upper < _NO_LIMIT:
+                self.require(f"{text} <= {upper}")
 
     def require(self, guard: str) -> None:
         try:

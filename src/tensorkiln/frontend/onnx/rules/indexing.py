@@ -10,7 +10,7 @@ from tensorkiln.frontend.ops import indexing
 from tensorkiln.frontend.ops.arithmetic import floor_divide, floored_remainder
 from tensorkiln.frontend.ops.indexing import Combine, checked
 from tensorkiln.frontend.ops.movement import counting, unsqueeze
-from tensorkiln.frontend.ops.sorting import sorted_order
+from tensorkiln.frontend.ops.sorting import sort_along
 from tensorkiln.frontend.ops.tensor import Tensor, where
 from tensorkiln.frontend.refusals import fixed
 
@@ -119,5 +119,4 @@ def _reverse_sequence(op: Op, x: Tensor, lengths: Tensor) -> Tensor:
 def _top(op: Op, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     axis, (count,) = op.axis(x.rank), [op["k"]] if k is None else op.sizes(k)
     op.builder.sizes.require_at_most(count, x.shape[axis])
-    order = sorted_order(x, axis, bool(op.get("largest", 1)), count)
-    return [indexing.take_along(x, axis, order), order.to(DType.I64)]
+    return sort_along(x, axis, bool(op.get("largest", 1)), count)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.onnx.rules.indexing import gather
-from tensorkiln.frontend.onnx.rules.reductions import norm
 from tensorkiln.frontend.onnx.table import Op, along, plus, require, rule
 from tensorkiln.frontend.onnx.tensors import dtype_of
 from tensorkiln.frontend.ops.movement import move_axis, repeat_each
-from tensorkiln.frontend.ops.reductions import mean, standardize
+from tensorkiln.frontend.ops.reductions import mean, standardize, vector_norm
 from tensorkiln.frontend.ops.tensor import Tensor, full, where
 from tensorkiln.frontend.ops.windows import Pooling
 
@@ -102,7 +101,7 @@ def _group(op: Op, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @rule("LpNormalization", is_wide=True)
 def _unit(op: Op, x: Tensor) -> Tensor:
-    length = norm(x, op.choice("p", 2, 1), [op.axis(x.rank)], True)
+    length = vector_norm(x, op.choice("p", 2, 1), [op.axis(x.rank)], True)
     return where(length.equal(0), 0, x / length)
 
 

@@ -38,10 +38,8 @@ class _Cell(NamedTuple):
 
     def gated(self, x: Tensor, h: Tensor) -> list[Tensor]:
         size, is_linear = h.shape[1], self.op["linear_before_reset"]
-        own, hidden = (
-            split(x, 1, [size] * 3),
-            split(self.share(h, 0, 3 if is_linear else 2), 1, [size] * (3 if is_linear else 2)),
-        )
+        count = 3 if is_linear else 2
+        own, hidden = split(x, 1, [size] * 3), split(self.share(h, 0, count), 1, [size] * count)
         update, reset = (self.gate(0, own[n] + hidden[n]) for n in range(2))
         new = self.gate(1, own[2] + (reset * hidden[2] if is_linear else self.share(reset * h, 2, 3)))
         return [(1 - update) * new + update * h]
@@ -69,10 +67,8 @@ _KINDS: dict[str, tuple[Callable[..., list[Tensor]], list[str]]] = {
 @rule(*_KINDS, is_wide=True)
 def _recur(op: Op, x: Tensor, inputs: Tensor, hiddens: Tensor, *optional: Tensor | None) -> list[Tensor]:
     bias, lengths, h, c, peepholes = (*optional, *[None] * 5)[:5]
-    direction, is_batch_first = (
-        op.choice("direction", "forward", "reverse", "bidirectional"),
-        op.get("layout"),
-    )
+    direction = op.choice("direction", "forward", "reverse", "bidirectional")
+    is_batch_first, defaults = op.get("layout"), _KINDS[op.kind][1]
     turns = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     require(inputs.shape[0] == hiddens.shape[0] == len(turns), "its weights do not fit its direction")
     if is_batch_first:
@@ -80,11 +76,7 @@ def _recur(op: Op, x: Tensor, inputs: Tensor, hiddens: Tensor, *optional: Tensor
     zeros = full(op.builder, (len(turns), x.shape[1], hiddens.shape[2]), 0, x.dtype)
     firsts = [zeros if y is None else y.broadcast(zeros.shape) for y in (h, c)[: 1 + (op.kind == "LSTM")]]
     bias = full(op.builder, (len(turns), 2 * inputs.shape[1]), 0, x.dtype) if bias is None else bias
-    alphas, betas, defaults = (
-        list(op.get("activation_alpha", ())),
-        list(op.get("activation_beta", ())),
-        _KINDS[op.kind][1],
-    )
+    alphas, betas = list(op.get("activation_alpha", ())), list(op.get("activation_beta", ()))
     functions = [activation(name, alphas, betas) for name in op.get("activations") or defaults * 2]
     results = []
     for n, is_reversed in enumerate(turns):

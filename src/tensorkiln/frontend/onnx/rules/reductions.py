@@ -9,16 +9,12 @@ from tensorkiln.frontend.onnx.table import Op, rule, within
 from tensorkiln.frontend.ops import reductions
 from tensorkiln.frontend.ops.arithmetic import absolute
 from tensorkiln.frontend.ops.movement import pad_with, unsqueeze
-from tensorkiln.frontend.ops.reductions import reduce
+from tensorkiln.frontend.ops.reductions import reduce, vector_norm
 from tensorkiln.frontend.ops.tensor import Tensor, full, where
 from tensorkiln.frontend.shapes.size_arithmetic import operands_of
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.index import product
-
-
-def norm(x: Tensor, p: int, axes: Sequence[int], keep: bool) -> Tensor:
-    return root(reduce(power(x, p), "add", axes, keep), p)
 
 
 def power(x: Tensor, p: int) -> Tensor:
@@ -39,7 +35,7 @@ _EXACT: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
     "ReduceSumSquare": lambda x, axes, keep: reduce(x * x, "add", axes, keep),
 }
 _IN_FLOATS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
-    "ReduceL2": lambda x, axes, keep: norm(x, 2, axes, keep),
+    "ReduceL2": lambda x, axes, keep: vector_norm(x, 2, axes, keep),
     "ReduceLogSum": lambda x, axes, keep: reduce(x, "add", axes, keep).apply("log"),
     "ReduceLogSumExp": reductions.log_sum_exp,
 }
@@ -47,9 +43,8 @@ _IN_FLOATS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
 
 @rule(*_EXACT, *_IN_FLOATS, needs=[1], is_wide=True)
 def _reduce(op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    listed = within(op.integers(axes, "axes"), x.rank) or range(
-        0 if op.get("noop_with_empty_axes") else x.rank
-    )
+    by_default = range(0 if op.get("noop_with_empty_axes") else x.rank)
+    listed = within(op.integers(axes, "axes"), x.rank) or by_default
     if op.kind in _EXACT:
         return _EXACT[op.kind](x, listed, op["keepdims"])
     return _IN_FLOATS[op.kind](x if x.dtype.is_float else x.to(DType.F64), listed, op["keepdims"]).to(x.dtype)
@@ -58,7 +53,7 @@ def _reduce(op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", is_wide=True)
 def _global_pool(op: Op, x: Tensor) -> Tensor:
     if op.kind == "GlobalLpPool":
-        return norm(x, op["p"], range(2, x.rank), True)
+        return vector_norm(x, op["p"], range(2, x.rank), True)
     return _EXACT["ReduceMax" if op.kind == "GlobalMaxPool" else "ReduceMean"](x, range(2, x.rank), True)
 
 

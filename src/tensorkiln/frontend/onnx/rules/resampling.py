@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.onnx.rules.windows import stated_geometry, tap_positions, with_bias
 from tensorkiln.frontend.onnx.table import Op, along, require, rule, within
 from tensorkiln.frontend.ops import resampling
-from tensorkiln.frontend.ops.arithmetic import clamp, floored_remainder
-from tensorkiln.frontend.ops.indexing import checked, gather_at, take
+from tensorkiln.frontend.ops.arithmetic import clamp
+from tensorkiln.frontend.ops.indexing import checked, take
 from tensorkiln.frontend.ops.movement import counting, move_axis, repeat_each, unsqueeze
 from tensorkiln.frontend.ops.products import einsum
 from tensorkiln.frontend.ops.reductions import mean
-from tensorkiln.frontend.ops.resampling import Filter, tent
+from tensorkiln.frontend.ops.resampling import tent
 from tensorkiln.frontend.ops.tensor import Tensor, where
 from tensorkiln.ir.index import Index, ceil_divide, exact_quotient, maximum, product
 
@@ -125,63 +124,13 @@ def _coordinates(
     return start * (length - 1) + offsets
 
 
-def _sample(
-    op: Op,
-    x: Tensor,
-    planes: Sequence[Tensor],
-    coordinates: Sequence[Tensor],
-    weigh: Filter = tent,
-    reach: int = 1,
-    move: Callable[[int, Tensor], Tensor] | None = None,
-    combine: Callable[[Tensor, Tensor], Tensor] = Tensor.__add__,
-) -> Tensor:
-    """`x` has axes for `planes` to pick from, one for channels, which comes out last, and the spatial ones.
-
-    Outside it lie zeros, unless `move` brings each position along a spatial axis inside.
-    """
-    first, neighbours = len(planes) + 1, []
-    for axis, at in enumerate(coordinates):
-        places = [at.apply("floor") + step for step in range(1 - reach, reach + 1)] if reach else [at]
-        own = [(move(axis, place) if move else place, weigh(at - place)) for place in places]
-        limit = op.scalar(x.shape[first + axis], at.dtype)
-        neighbours.append([(place.to(DType.I32), (place >= 0) & (place < limit), w) for place, w in own])
-    terms = []
-    for corner in itertools.product(*neighbours):
-        places, insides, weights = map(list, zip(*corner, strict=True))
-        read = gather_at(x, dict(enumerate(planes)) | dict(enumerate(places, first)))
-        term = read * unsqueeze(functools.reduce(Tensor.__mul__, weights), -1).to(x.dtype)
-        terms.append(where(unsqueeze(functools.reduce(Tensor.__and__, insides), -1), term, 0))
-    return functools.reduce(combine, terms)
-
-
 @rule("GridSample", is_wide=True)
 def _grid_sample(op: Op, given: Tensor, grid: Tensor) -> Tensor:
     mode = op.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
-    padding, margin = (
-        op.choice("padding_mode", "zeros", "border", "reflection"),
-        0 if op["align_corners"] else 0.5,
-    )
+    padding = op.choice("padding_mode", "zeros", "border", "reflection")
     x = given if given.dtype.is_float or mode == "nearest" else given.to(DType.F32)
-    lasts = [op.scalar(length - 1, grid.dtype) for length in x.shape[2:]]
-    op.builder.sizes.require_equal(x.shape[0], grid.shape[0])
-    op.builder.sizes.require_equal(len(lasts), grid.shape[-1])
-
-    def move(axis: int, at: Tensor) -> Tensor:
-        if padding == "reflection":
-            span = lasts[axis] + 2 * margin
-            at = where(span > 0, span - abs(floored_remainder(at + margin, 2 * span) - span) - margin, 0)
-        return clamp(at, 0, lasts[axis])
-
-    coordinates = [
-        (grid.take(-1, len(lasts) - 1 - axis) + 1) / 2 * (last + 2 * margin) - margin
-        for axis, last in enumerate(lasts)
-    ]
-    if mode == "nearest":
-        coordinates = [at.apply("round_even") for at in coordinates]
-    weigh = functools.partial(resampling.cubic, slope=-0.75) if mode == "cubic" else tent
-    reach, planes = ("nearest", "linear", "cubic").index(mode), [coordinates[0].iota(0)]
-    y = _sample(op, x, planes, coordinates, weigh, reach, None if padding == "zeros" else move)
-    return move_axis(y, -1, 1).to(given.dtype)
+    reach = ("nearest", "linear", "cubic").index(mode)
+    return resampling.sample_grid(x, grid, reach, padding, op["align_corners"], False).to(given.dtype)
 
 
 @rule("RoiAlign", is_wide=True)
@@ -196,19 +145,17 @@ def _align_regions(op: Op, x: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
     coordinates, is_near = [], grid.like(1).to(DType.BOOL)
     for axis in range(2):
         start, end = (along(boxes.take(1, n - axis), 0, 5) for n in (1, 3))
-        cell = (end - start if is_centred else (end - start).apply("max", 1)) / op.scalar(
-            grid.shape[1 + axis], x.dtype
-        )
-        at = (
-            start
-            + grid.iota(1 + axis, x.dtype) * cell
-            + (grid.iota(3 + axis, x.dtype) + 0.5) * cell / samples
-        )
+        span = end - start if is_centred else (end - start).apply("max", 1)
+        cell = span / op.scalar(grid.shape[1 + axis], x.dtype)
+        at = start + grid.iota(1 + axis, x.dtype) * cell
+        at += (grid.iota(3 + axis, x.dtype) + 0.5) * cell / samples
         length = op.scalar(x.shape[2 + axis], x.dtype)
         is_near &= (at >= -1) & (at <= length)
         coordinates.append(clamp(at, 0, length - 1))
     planes = [along(checked(images, x.shape[0], False), 0, 5)]
-    y = _sample(op, x, planes, coordinates, combine=lambda a, b: a.apply("max" if is_greatest else "add", b))
+    y = resampling.sample(
+        x, planes, coordinates, combine=lambda a, b: a.apply("max" if is_greatest else "add", b)
+    )
     y = where(unsqueeze(is_near, -1), y, 0)
     return move_axis(y.fold("max", -float("inf"), [3, 4]) if is_greatest else mean(y, [3, 4]), -1, 1)
 
@@ -225,10 +172,9 @@ def _deformed(
         for axis, at in enumerate(tap_positions(op, stated_geometry(op, len(taps)), lengths, taps))
     ]
     planes = [coordinates[0].iota(0), coordinates[0].iota(1)]
-    read = _sample(op, x.reshape((batch, moved, channels // moved, *lengths)), planes, coordinates)
+    read = resampling.sample(x.reshape((batch, moved, channels // moved, *lengths)), planes, coordinates)
     read = read if mask is None else read * mask.reshape((*coordinates[0].shape, 1))
     columns = move_axis(read, -1, 2).reshape((batch, groups, depth * product(taps), product(places)))
     rows = kernel.reshape((groups, outputs // groups, depth * product(taps)))
-    return with_bias(
-        einsum("gok,bgkp->bgop", [rows, columns], x.dtype).reshape((batch, outputs, *places)), bias
-    )
+    y = einsum("gok,bgkp->bgop", [rows, columns], x.dtype)
+    return with_bias(y.reshape((batch, outputs, *places)), bias)

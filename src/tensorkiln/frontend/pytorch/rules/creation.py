@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.ops.movement import counting
-from tensorkiln.frontend.ops.tensor import Tensor, full, where
-from tensorkiln.frontend.pytorch.numbers import Number, as_tensor, calculate
+from tensorkiln.frontend.ops.movement import counting, evenly_spaced
+from tensorkiln.frontend.ops.tensor import Tensor, full
+from tensorkiln.frontend.pytorch.numbers import Number, as_tensor
 from tensorkiln.frontend.pytorch.table import Call, Rules
 from tensorkiln.ir.index import Index, Sum, ceil_divide
 
@@ -60,14 +60,9 @@ def iota(call: Call, length: Index, start: Number, step: Number) -> Tensor:
 
 @RULES.add("linspace.default")
 def linspace(call: Call, start: Number, end: Number, steps: Index) -> Any:
-    """Each half counts from its own end, so that both ends are exact."""
     if call.dtype.is_complex:
         return NotImplemented
-    first, last = (call.tensor(x).to(DType.F64) for x in (start, end))
-    at, count = counting(call.builder, steps, DType.F64), call.tensor(steps, DType.F64)
-    step = (last - first) / (count - 1).apply("max", 1)
-    is_early = at < call.tensor(calculate(call.builder, "max", steps // 2, 1), DType.F64)
-    return where(is_early, first + step * at, last - step * (count - 1 - at))
+    return evenly_spaced(call.tensor(start).to(DType.F64), call.tensor(end).to(DType.F64), steps)
 
 
 @RULES.add("eye")

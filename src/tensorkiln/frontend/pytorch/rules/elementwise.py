@@ -15,7 +15,7 @@ from tensorkiln.frontend.ops.movement import broadcast_together
 from tensorkiln.frontend.ops.tensor import Tensor, complex_from, deinterleave, hypot, interleave, where
 from tensorkiln.frontend.pytorch.numbers import Number, as_tensor
 from tensorkiln.frontend.pytorch.table import Call, Rule, Rules, common_type
-from tensorkiln.ir.opcodes import COMPARISONS, Opcode
+from tensorkiln.ir.opcodes import COMPARISONS, Opcode, is_opcode
 
 RULES = Rules()
 
@@ -126,10 +126,10 @@ RULES.update({name: _in_own_type(function) for name, function in _IN_OWN_TYPE.it
 def compare(call: Call, x: Number, y: Number) -> Tensor:
     dtype = common_type(*call.examples)
     x, y = call.tensor(x, dtype), call.tensor(y, dtype)
-    comparison: Any = {"eq": Tensor.equal, "ne": Tensor.unequal}.get(call.name) or getattr(
-        operator, call.name
-    )
-    return comparison(x, y)  # type: ignore[no-any-return]
+    if call.name in ("eq", "ne"):
+        return x.equal(y) if call.name == "eq" else x.unequal(y)
+    assert is_opcode(call.name)
+    return x.apply(call.name, y)
 
 
 @RULES.add("add", "sub", "rsub")
@@ -139,12 +139,14 @@ def add(call: Call, x: Number, y: Number, alpha: Number = 1) -> Tensor:
     return x + y if call.name == "add" else x - y
 
 
+def _is_scalar(x: Number) -> bool:
+    return not isinstance(x, Tensor) or x.rank == 0
+
+
 def _with_a_fine_scalar(call: Call, x: Number, y: Number) -> list[Tensor]:
     """In products and quotients, PyTorch does not round a second operand that is a scalar."""
-    is_scalar = not isinstance(y, Tensor) or y.rank == 0
-    return broadcast_together(
-        call.tensor(x).widened(), call.wide(y) if is_scalar else call.tensor(y).widened()
-    )
+    second = call.wide(y) if _is_scalar(y) else call.tensor(y).widened()
+    return broadcast_together(call.tensor(x).widened(), second)
 
 
 @RULES.add("mul")
@@ -154,14 +156,13 @@ def multiply(call: Call, x: Number, y: Number) -> Tensor:
 
 @RULES.add("div", "floor_divide")
 def divide(call: Call, x: Number, y: Number, rounding_mode: str | None = None) -> Tensor:
-    is_scalar = not isinstance(y, Tensor) or y.rank == 0
-    x, y = _with_a_fine_scalar(call, x, y)
+    pair = _with_a_fine_scalar(call, x, y)
     if rounding_mode == "floor" or call.name == "floor_divide":
-        return arithmetic.floor_divide(x, y)
-    quotient = compute("div", x, y)
-    return (
-        arithmetic.truncate(quotient if is_scalar else call.tensor(quotient)) if rounding_mode else quotient
-    )
+        return arithmetic.floor_divide(*pair)
+    quotient = compute("div", *pair)
+    if rounding_mode is None:
+        return quotient
+    return arithmetic.truncate(quotient if _is_scalar(y) else call.tensor(quotient))
 
 
 @RULES.add("pow")
@@ -212,9 +213,8 @@ def round_(call: Call, x: Tensor, decimals: int = 0) -> Tensor:
 
 @RULES.add("clamp", "clip")
 def clamp(call: Call, x: Tensor, min: Number | None = None, max: Number | None = None) -> Tensor:
-    return arithmetic.clamp(
-        call.tensor(x), *(None if end is None else call.tensor(end) for end in (min, max))
-    )
+    low, high = (None if end is None else call.tensor(end) for end in (min, max))
+    return arithmetic.clamp(call.tensor(x), low, high)
 
 
 @RULES.add("hardtanh")
@@ -226,9 +226,7 @@ def hardtanh(call: Call, x: Tensor, min_val: Number = -1, max_val: Number = 1) -
 
 @RULES.add("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 def choose(call: Call, condition: Tensor, x: Number, y: Number) -> Tensor:
-    return where(
-        condition.unequal(0) if condition.dtype.bits > 1 else condition, call.tensor(x), call.tensor(y)
-    )
+    return where(call.tensor(condition, DType.BOOL), call.tensor(x), call.tensor(y))
 
 
 @RULES.add("masked_fill")

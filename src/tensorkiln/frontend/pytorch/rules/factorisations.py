@@ -20,6 +20,9 @@ from tensorkiln.ir.index import Index, maximum, minimum, product
 RULES = Rules()
 
 _TAYLOR_TERMS = 18  # Enough for f64, at a norm of 1.
+# These have results other than zeros for a matrix with no elements.
+_OF_EMPTY_MATRICES = {"_linalg_det", "_linalg_slogdet", "_linalg_svd", "linalg_qr", "linalg_lu", "lu_unpack"}
+_OF_EMPTY_MATRICES |= {"ormqr", "linalg_householder_product"}
 
 
 def _batched(*names: str, ranks: tuple[int, ...] = (2,)) -> Callable[[Rule], Rule]:
@@ -33,32 +36,17 @@ def _batched(*names: str, ranks: tuple[int, ...] = (2,)) -> Callable[[Rule], Rul
                 x.broadcast(batch + x.shape[n:]).reshape((product(batch), *x.shape[n:])) for x, n in pairs
             ]
             is_empty = any(0 in x.shape for x in flat) and call.name not in _OF_EMPTY_MATRICES
-            found = (
-                [None] * len(call.results) if is_empty else rule(call, *flat, *given[len(ranks) :], **options)
-            )
+            shapes = list(map(call.shape_of, range(len(call.results))))
+            found = [None] * len(shapes) if is_empty else rule(call, *flat, *given[len(ranks) :], **options)
             return [
-                call.zeros(n)
-                if x is None or 0 in call.shape_of(n)
-                else _unbatched(x, batch, call.shape_of(n))
-                for n, x in enumerate(found[: len(call.results)])
+                call.zeros(n) if x is None or 0 in shape else _unbatched(x, batch, shape)
+                for n, (x, shape) in enumerate(zip(found, shapes, strict=False))
             ]
 
         RULES.add(*names)(wrapped)
         return wrapped
 
     return register
-
-
-_OF_EMPTY_MATRICES = (
-    "_linalg_det",
-    "_linalg_slogdet",
-    "linalg_qr",
-    "linalg_lu",
-    "lu_unpack",
-    "_linalg_svd",
-    "ormqr",
-    "linalg_householder_product",
-)
 
 
 def _unbatched(x: Tensor, batch: tuple[Index, ...], shape: tuple[Index, ...]) -> Tensor:
@@ -102,11 +90,8 @@ def _unpacked(factors: Tensor, pivots: Tensor) -> list[Tensor]:
     (_, rows, columns), steps = factors.shape, _steps(factors)
     order = unsqueeze(lu.permutation(pivots - 1, rows), 1)
     lower = triangle(m.corner(factors, rows, steps), -1, True) + m.identity(factors, rows, steps)
-    return [
-        m.positions(factors, 1).equal(order),
-        lower,
-        triangle(m.corner(factors, steps, columns), 0, False),
-    ]
+    upper = triangle(m.corner(factors, steps, columns), 0, False)
+    return [m.positions(factors, 1).equal(order), lower, upper]
 
 
 _batched("linalg_lu")(lambda call, a, **_: _unpacked(*_factored(a)[:2]))
@@ -149,12 +134,8 @@ def determinant(call: Call, a: Tensor) -> list[Tensor]:
     sign, diagonal = lu.determinant_factors(factors, pivots - 1)
     if call.name == "_linalg_det":
         return [reduce(diagonal, "mul", [1]) * sign, factors, pivots]
-    return [
-        reduce(compute("sign", diagonal), "mul", [1]) * sign,
-        abs(diagonal).apply("log").sum(1),
-        factors,
-        pivots,
-    ]
+    sign *= reduce(compute("sign", diagonal), "mul", [1])
+    return [sign, abs(diagonal).apply("log").sum(1), factors, pivots]
 
 
 @_batched("linalg_solve_triangular", ranks=(2, 2))
@@ -163,11 +144,8 @@ def solve_triangular(
 ) -> Any:
     if left:
         return [triangular.solve(a, b, is_lower=not upper, is_unit=unitriangular)]
-    return [
-        m.transposed(
-            triangular.solve(m.transposed(a), m.transposed(b), is_lower=upper, is_unit=unitriangular)
-        )
-    ]
+    x = triangular.solve(m.transposed(a), m.transposed(b), is_lower=upper, is_unit=unitriangular)
+    return [m.transposed(x)]
 
 
 @_batched("triangular_solve", ranks=(2, 2))

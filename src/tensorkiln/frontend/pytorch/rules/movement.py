@@ -101,12 +101,11 @@ def _offset(call: Call, x: Tensor, dim: int, start: Number, length: Index) -> Te
 
 @RULES.add("narrow")
 def narrow(call: Call, x: Tensor, dim: int, start: Index | Tensor, length: Index) -> Tensor:
-    if isinstance(start, Tensor) or not call.builder.sizes.is_at_most(0, start):
-        start = start + x.shape[dim] if isinstance(start, int) else start
     if isinstance(start, Tensor):
         length = call.symbols.size(call.examples[3])
         return loops.read_at(x, dim, _offset(call, x, dim, start, length), length)
-    return x.slice(dim, start, start + length)
+    first = start + x.shape[dim] if call.builder.sizes.is_at_most(start, -1) else start
+    return x.slice(dim, first, first + length)
 
 
 @RULES.add("select")
@@ -243,16 +242,14 @@ def as_strided_scatter(
 
 def _edges(pad: Sequence[Index], rank: int) -> tuple[list[Index], list[Index]]:
     """ATen lists the last axis first."""
-    return tuple([0] * (rank - len(pad) // 2) + list(pad[side::2])[::-1] for side in (0, 1))  # type: ignore[return-value]
+    others: list[Index] = [0] * (rank - len(pad) // 2)
+    return [*others, *pad[::2][::-1]], [*others, *pad[1::2][::-1]]
 
 
 @RULES.add("constant_pad_nd")
 def constant_pad(call: Call, x: Tensor, pad: Sequence[Index], value: Number | None = None) -> Tensor:
     return movement.pad_with(
-        x,
-        call.tensor(value or 0) if not isinstance(value, Tensor) else call.tensor(value),
-        *_edges(pad, x.rank),
-        [0] * x.rank,
+        x, call.tensor(0 if value is None else value), *_edges(pad, x.rank), [0] * x.rank
     )
 
 

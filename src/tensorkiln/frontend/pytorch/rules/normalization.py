@@ -45,9 +45,8 @@ def rms_norm(
 ) -> Tensor:
     x = x.widened()
     eps = float(np.finfo(x.value.dtype.numpy).eps) if eps is None else eps
-    return _affine(
-        x * (mean(x.squared_magnitude(), range(-len(shape), 0), True) + eps).apply("rsqrt"), weight, None
-    )
+    power = mean(x.squared_magnitude(), range(-len(shape), 0), keep=True)
+    return _affine(x * (power + eps).apply("rsqrt"), weight, None)
 
 
 @RULES.add("group_norm")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from tensorkiln.base.dtypes import DType
+from tensorkiln.frontend.ops.arithmetic import is_nan
 from tensorkiln.frontend.ops.indexing import put_along, scatter_at, take, take_along
 from tensorkiln.frontend.ops.movement import counting, move_axis, unsqueeze
 from tensorkiln.frontend.ops.reductions import least_of, mean, place_of_extreme
@@ -40,13 +43,8 @@ def max_pool(
     return [pooling.greatest(), *[pooling.place_of_greatest() for _ in call.results[1:]]]
 
 
-@RULES.add(
-    *(
-        f"{name}{rank}d{more}_backward"
-        for rank in (2, 3)
-        for name, more in (("max_pool", "_with_indices"), ("adaptive_max_pool", ""))
-    )
-)
+@RULES.add("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+@RULES.add(*(f"{kind}_max_pool{rank}d_backward" for kind in ("adaptive", "fractional") for rank in (2, 3)))
 def max_pool_gradient(call: Call, slope: Tensor, x: Tensor, *options: Any) -> Tensor:
     first = x.rank - rank_in(call.name)
     zeros, places, slope = (
@@ -143,11 +141,38 @@ def adaptive_max_pool(call: Call, x: Tensor, output_size: Any) -> list[Tensor]:
     counts, x = for_each_axis(output_size, rank_in(call.name)), x.widened()
     if 0 in counts:
         return [call.zeros(0), call.zeros(1)]
-    lengths = x.shape[-len(counts) :]
-    found = [x, counting(call.builder, product(lengths)).reshape(lengths).broadcast(x.shape)]
-    for axis in range(-1, -len(counts) - 1, -1):
-        places, is_held = _bins(x, x.shape[axis], counts[axis])
-        values, numbers = (take(move_axis(part, axis, -1), -1, places) for part in found)
-        best = place_of_extreme(where(is_held, values, least_of(x.dtype)), "max", -1, keep=True)
+    return _greatest_in_bins(
+        x, [_bins(x, *pair) for pair in zip(x.shape[-len(counts) :], counts, strict=True)]
+    )
+
+
+@RULES.add("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(call: Call, x: Tensor, kernel_size: Any, output_size: Any, samples: Tensor) -> Any:
+    """Each plane has a sample for each axis, which shifts the steps between its windows."""
+    rank, bins = rank_in(call.name), []
+    planes = x.shape[:-rank]
+    samples = samples.slice(0, 0, product(planes[:-1])).reshape((*planes, rank))
+    sizes, counts = for_each_axis(kernel_size, rank), for_each_axis(output_size, rank)
+    for n, (length, size, count) in enumerate(zip(x.shape[-rank:], sizes, counts, strict=True)):
+        shift = samples.take(-1, n if rank == 3 else 1 - n).reshape((*planes, *[1] * rank, 1))
+        numbers = unsqueeze(counting(call.builder, count), 1)
+        step = size_as(shift, length - size) / size_as(shift, count - 1)
+        starts = ((numbers.to(shift.dtype) + shift) * step).to(DType.I64) - (shift * step).to(DType.I64)
+        starts = where(numbers < size_as(numbers, count - 1), starts, size_as(numbers, length - size))
+        bins.append((starts + counting(call.builder, size), call.tensor(True, DType.BOOL)))
+    return _greatest_in_bins(x.widened(), bins)
+
+
+def _greatest_in_bins(x: Tensor, bins: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """With its position: the first, or the last NaN's. The last axes each have what `_bins` gives."""
+    lengths = x.shape[-len(bins) :]
+    found = [x, counting(x.builder, product(lengths)).reshape(lengths).broadcast(x.shape)]
+    for axis in range(-1, -len(bins) - 1, -1):
+        (places, is_held), rows = bins[axis], [unsqueeze(move_axis(part, axis, -1), -2) for part in found]
+        places = places.broadcast((*rows[0].shape[:-2], *places.shape[-2:]))
+        values, numbers = (take_along(part, -1, places) for part in rows)
+        values = where(is_held, values, least_of(x.dtype))
+        last_nan = where(is_nan(values), values.iota(-1, DType.I64), -1).fold("max", -1, [-1], keep=True)
+        best = where(last_nan < 0, place_of_extreme(values, "max", -1, keep=True), last_nan)
         found = [move_axis(take_along(part, -1, best).take(-1, 0), -1, axis) for part in (values, numbers)]
     return found

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.frontend.ops import products
 from tensorkiln.frontend.ops.indexing import gather_at
 from tensorkiln.frontend.ops.movement import counting, unsqueeze
-from tensorkiln.frontend.ops.reductions import cumulative
+from tensorkiln.frontend.ops.reductions import cumulative, vector_norm
 from tensorkiln.frontend.ops.sorting import search_sorted
 from tensorkiln.frontend.ops.tensor import Tensor, size_as
 from tensorkiln.frontend.pytorch.numbers import Number
@@ -51,12 +50,8 @@ def bilinear(call: Call, left: Tensor, right: Tensor, weight: Tensor, bias: Tens
 
 @RULES.add("_cdist_forward", "cdist")
 def distances(call: Call, left: Tensor, right: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
-    gaps = abs(unsqueeze(left.widened(), -2) - unsqueeze(right.widened(), -3))
-    if p == math.inf:
-        return gaps.fold("max", 0, [-1])
-    if p in (0, 1):
-        return (gaps if p else gaps.unequal(0).to(gaps.dtype)).sum(-1)
-    return (gaps * gaps).sum(-1).apply("sqrt") if p == 2 else gaps.apply("pow", p).sum(-1).apply("pow", 1 / p)
+    gaps = unsqueeze(left.widened(), -2) - unsqueeze(right.widened(), -3)
+    return vector_norm(gaps, p, [-1]).apply("max", 0)  # Also with no coordinates.
 
 
 @RULES.add("_pdist_forward", "pdist")

@@ -8,10 +8,12 @@ from typing import Any
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops.bits import FRACTION_BITS
 from tensorkiln.frontend.ops.random_bits import fraction_of
-from tensorkiln.frontend.ops.sorting import sorted_order
+from tensorkiln.frontend.ops.reductions import cumulative
+from tensorkiln.frontend.ops.sorting import search_sorted, sorted_order
 from tensorkiln.frontend.ops.tensor import Tensor
 from tensorkiln.frontend.pytorch.numbers import Number
 from tensorkiln.frontend.pytorch.table import Call, Rules
+from tensorkiln.ir.index import Index
 
 RULES = Rules()
 
@@ -38,9 +40,25 @@ def between(call: Call, shape: Any, low: Number, high: Number, **_: Any) -> Tens
 @RULES.add("randn", "randn_like", "prims.normal")
 def normal(call: Call, *_: Any, mean: Number = 0, std: Number = 1, generator: Any = None) -> Tensor:
     radius, turn = (fraction_of(call.draw(call.shape), call.dtype.wide) for _ in range(2))
-    return call.wide(mean) + call.wide(std) * (-2 * (1 - radius).apply("log")).apply("sqrt") * (
-        2 * math.pi * turn
-    ).apply("cos")
+    standard = (-2 * (1 - radius).apply("log")).apply("sqrt") * (2 * math.pi * turn).apply("cos")
+    return call.wide(mean) + call.wide(std) * standard
+
+
+@RULES.add("normal_functional")
+def normal_like(call: Call, x: Tensor, mean: Number = 0, std: Number = 1, generator: Any = None) -> Tensor:
+    return normal(call, mean=mean, std=std)
+
+
+@RULES.add("multinomial")
+def multinomial(
+    call: Call, x: Tensor, count: Index, replacement: bool = False, generator: Any = None
+) -> Tensor:
+    x = x.to(DType.F64)
+    if replacement:
+        ends, shares = cumulative(x, "add", -1), 1 - fraction_of(call.draw(call.shape), DType.F64)
+        return search_sorted(ends, shares * ends.fold("max", 0, [-1], keep=True), is_right=False)
+    waits = -(1 - fraction_of(call.draw(x.shape), DType.F64)).apply("log") / x  # The first to come win.
+    return sorted_order(waits, -1, count=count)
 
 
 @RULES.add("bernoulli")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from tensorkiln.frontend.ops import reductions
 from tensorkiln.frontend.ops.arithmetic import add_exponentials, is_nan
 from tensorkiln.frontend.ops.fourier import fft
 from tensorkiln.frontend.ops.indexing import scatter_at
-from tensorkiln.frontend.ops.movement import move_axis
+from tensorkiln.frontend.ops.movement import evenly_spaced, move_axis, unsqueeze
 from tensorkiln.frontend.ops.reductions import cumulative, reduce
+from tensorkiln.frontend.ops.sorting import search_sorted
 from tensorkiln.frontend.ops.tensor import Tensor, complex_from, full, size_as, where
 from tensorkiln.frontend.pytorch.numbers import Number
 from tensorkiln.frontend.pytorch.table import Axes, Call, Rules, axes_of, with_an_axis
@@ -34,9 +36,8 @@ def fold(call: Call, x: Tensor, dim: Axes = None, keepdim: bool = False, output_
     axes = [] if dim == [] and is_literal else axes_of(x, dim)
     for axis in axes if opcode in ("max", "min") else ():
         call.builder.sizes.require_at_most(1, x.shape[axis])
-    return reduce(
-        x.unequal(0) if opcode in ("or", "and") else call.tensor(x).widened(), opcode, axes, keepdim
-    )
+    x = x.unequal(0) if opcode in ("or", "and") else call.tensor(x).widened()
+    return reduce(x, opcode, axes, keepdim)
 
 
 @RULES.add("mean")
@@ -48,9 +49,8 @@ def mean(call: Call, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tens
 def place_of_extreme(call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     opcode: Opcode = "max" if "max" in call.name else "min"
     if dim is None or not x.rank:
-        return reductions.place_of_extreme(x.reshape([x.value.size]), opcode, 0).reshape(
-            [1] * x.rank * keepdim
-        )
+        place = reductions.place_of_extreme(x.reshape([x.value.size]), opcode, 0)
+        return place.reshape([1] * x.rank * keepdim)
     return reductions.place_of_extreme(x, opcode, dim, keepdim)
 
 
@@ -93,26 +93,90 @@ def variance(
     call: Call, x: Tensor, dim: Axes = None, correction: Number | None = None, keepdim: bool = False, **_: Any
 ) -> list[Tensor]:
     axes, x = axes_of(x, dim), x.widened()
-    middle = reductions.mean(x, axes, keep=True)
+    # PyTorch keeps a running mean, which any element after an infinite one makes NaN.
+    is_last = (x.iota(axis, DType.I64).equal(size_as(x, x.shape[axis] - 1, DType.I64)) for axis in axes)
+    spoilt = where(functools.reduce(Tensor.__and__, is_last, call.tensor(True, DType.BOOL)), x, x + x * 0)
+    middle = reductions.mean(spoilt if "mean" in call.name else x, axes, keep=True)
     squares = reduce((x - middle).squared_magnitude(), "add", axes, keepdim)
-    count = size_as(squares, product(x.shape[axis] for axis in axes)) - call.wide(
-        1 if correction is None else correction
-    )
-    spread = squares / count.apply("max", 0)
+    count = size_as(squares, product(x.shape[axis] for axis in axes))
+    spread = squares / (count - call.wide(1 if correction is None else correction)).apply("max", 0)
     return [spread.apply("sqrt") if call.name.startswith("std") else spread, middle.reshape(spread.shape)]
 
 
-@RULES.add("histc")
-def histogram(call: Call, x: Tensor, bins: Index = 100, min: float = 0, max: float = 0) -> Tensor:
-    x = x.widened().reshape([x.value.size])
-    low, high = call.wide(min), call.wide(max)
-    if min == max and x.shape != (0,):
+def _range(call: Call, x: Tensor, stated: Any, of_nothing: Any, margin: float) -> tuple[Tensor, Tensor]:
+    """That of the data, unless one is stated. If it is a point, it gains the margin on each side."""
+    low, high = map(call.wide, stated or of_nothing)
+    if not stated and x.shape != (0,):
         low, high = reduce(x, "min", [0]), reduce(x, "max", [0])
-    low, high = where(low.equal(high), low - 1, low), where(low.equal(high), high + 1, high)
+    return where(low.equal(high), low - margin, low), where(low.equal(high), high + margin, high)
+
+
+@RULES.add("histc")
+def count_in_range(call: Call, x: Tensor, bins: Index = 100, min: float = 0, max: float = 0) -> Tensor:
+    x = x.widened().reshape([x.value.size])
+    low, high = _range(call, x, None if min == max else (min, max), (min, max), 1)
     count = size_as(x, bins)
     places = ((x - low) * count / (high - low)).apply("min", count - 1)
     places = where((x >= low) & (x <= high), places, count).to(DType.I64)
     return scatter_at(full(call.builder, [bins], 0, DType.I64), {0: places}, places.like(1), Tensor.__add__)
+
+
+def _even_edges(call: Call, x: Tensor, bins: Index, stated: Any) -> Tensor:
+    return evenly_spaced(*_range(call, x, stated, (0, 1), 0.5), bins + 1)
+
+
+def _counts(points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, density: bool) -> Tensor:
+    """`points` is [point, axis]. The last bin of each axis holds its upper edge too."""
+    places, counts = {}, full(points.builder, [each.shape[0] - 1 for each in edges], 0, points.dtype)
+    for axis, each in enumerate(edges):
+        x = points.take(1, axis)
+        at = search_sorted(each, x, is_right=True) - 1
+        places[axis] = where(
+            x.equal(each.take(0, counts.shape[axis])), size_as(at, counts.shape[axis] - 1), at
+        )
+    weights = points.take(1, 0).like(1) if weight is None else weight.reshape(points.shape[:1])
+    counts = scatter_at(counts, places, weights, Tensor.__add__)
+    if density:
+        counts /= counts.sum(*range(counts.rank))
+        for axis, each in enumerate(edges):
+            widths = each.slice(0, 1, each.shape[0]) - each.slice(0, 0, counts.shape[axis])
+            counts /= widths.broadcast(counts.shape, [axis])
+    return counts
+
+
+@RULES.add("histogram")
+def histogram(
+    call: Call, x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None, density: bool = False
+) -> list[Tensor]:
+    x = x.reshape([x.value.size])
+    edges = bins if isinstance(bins, Tensor) else _even_edges(call, x, bins, range)
+    return [_counts(unsqueeze(x, 1), [edges], weight, density), edges]
+
+
+def _points(x: Tensor) -> Tensor:
+    return x.reshape((product(x.shape[:-1]), x.shape[-1]))
+
+
+@RULES.add("_histogramdd_bin_edges")
+def edges_of_bins(call: Call, x: Tensor, bins: Sequence[Index], range: Any = None, **_: Any) -> list[Tensor]:
+    return [
+        _even_edges(call, _points(x).take(1, n), count, range and range[2 * n : 2 * n + 2])
+        for n, count in enumerate(bins)
+    ]
+
+
+@RULES.add("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
+def histogram_of_points(
+    call: Call, x: Tensor, bins: Any, range: Any = None, weight: Any = None, density: bool = False
+) -> Tensor:
+    edges = bins if isinstance(bins[0], Tensor) else edges_of_bins(call, x, bins, range)
+    return _counts(_points(x), edges, weight, density)
+
+
+@RULES.add("hash_tensor")
+def hash_(call: Call, x: Tensor, dim: Axes = None, keepdim: bool = False, mode: int = 0) -> Tensor:
+    words = x.to(DType.F64 if x.dtype.is_float else DType.I64).bitcast(DType.U64)
+    return reduce(words, "xor", axes_of(x, dim), keepdim)
 
 
 def _transformed(x: Tensor, kind: str, axis: int, length: Index, normalization: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""`interpolate`, as PyTorch's kernels for the CPU do it, one axis at a time from the last."""
+"""`grid_sample`; and `interpolate` as PyTorch's kernels for the CPU do it, by axes from the last."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops.arithmetic import clamp
 from tensorkiln.frontend.ops.indexing import take
 from tensorkiln.frontend.ops.movement import counting, move_axis, repeat_each
-from tensorkiln.frontend.ops.resampling import cubic, filter_taps, filtered, interpolate, tent
+from tensorkiln.frontend.ops.resampling import cubic, filter_taps, filtered, interpolate, sample_grid, tent
 from tensorkiln.frontend.ops.tensor import Tensor, full, size_as, where
 from tensorkiln.frontend.pytorch.numbers import Number, calculate
 from tensorkiln.frontend.pytorch.table import Call, Rules
@@ -54,13 +54,11 @@ def nearest(call: Call, x: Tensor, size: Sequence[Index] | None, *scales: Any) -
         if isinstance(times := exact_quotient(count, length), int) and factor in (None, times):
             x = repeat_each(x, axis, times)
             continue
-        places = ((at.to(DType.F32) + 0.5 * is_exact) * _step(call, length, count, factor, DType.F32)).to(
-            DType.I32
-        )
+        step = _step(call, length, count, factor, DType.F32)
+        places = ((at.to(DType.F32) + 0.5 * is_exact) * step).to(DType.I32)
         for times in (1, 2) if len(axes) == 2 and not is_exact else ():
-            places = where(
-                is_small & size_as(at, count).equal(size_as(at, times * length)), at / times, places
-            )
+            is_multiple = size_as(at, count).equal(size_as(at, times * length))
+            places = where(is_small & is_multiple, at / times, places)
         x = take(x, axis, places)
     return x
 
@@ -114,3 +112,9 @@ def _in_fixed_point(x: Tensor, axis: int, places: Tensor, weights: Tensor) -> Te
     whole = (weights * (bits.like(1) << bits).to(DType.F64)).apply("round_away").to(DType.I32)
     sums = (take(move_axis(x, axis, -1), -1, places).to(DType.I32) * whole).sum(-1)
     return move_axis(clamp(sums + (bits.like(1) << bits - 1) >> bits, 0, 255).to(DType.U8), -1, axis)
+
+
+@RULES.add("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, is_aligned: bool) -> Tensor:
+    reach, outside = (1, 0, 2)[mode], ("zeros", "border", "reflection")[padding]
+    return sample_grid(x.widened(), grid.widened(), reach, outside, is_aligned, pads_first=reach < 2)

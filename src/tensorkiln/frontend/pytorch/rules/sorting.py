@@ -9,7 +9,7 @@ from tensorkiln.frontend.ops.arithmetic import is_nan
 from tensorkiln.frontend.ops.indexing import take_along
 from tensorkiln.frontend.ops.movement import squeeze
 from tensorkiln.frontend.ops.reductions import cumulative, place_of_extreme
-from tensorkiln.frontend.ops.sorting import search_sorted, sorted_order
+from tensorkiln.frontend.ops.sorting import search_sorted, sort_along
 from tensorkiln.frontend.ops.tensor import Tensor, size_as, where
 from tensorkiln.frontend.pytorch.numbers import Number
 from tensorkiln.frontend.pytorch.table import Call, Rules, common_type, with_an_axis
@@ -19,10 +19,7 @@ RULES = Rules()
 
 
 def _sorted(x: Tensor, dim: int, is_descending: bool = False, count: Index | None = None) -> list[Tensor]:
-    if not x.rank:
-        return [x, x.like(0)]
-    order = sorted_order(x, dim, is_descending, count)
-    return [take_along(x, dim, order), order]
+    return sort_along(x, dim, is_descending, count) if x.rank else [x, x.like(0)]
 
 
 @RULES.add("sort")
