@@ -24,8 +24,8 @@ WIDTHS = {"int8": "Q8_0", "int4": "Q4_0", "f32": "F32"}
 PROMPT, DECODED, PREFILLED = 16, 32, 256
 CHUNKS, CHUNK = 6, 512
 TOPICS = "objects", "execmodel", "naming", "exceptions", "try", "class", "import"  # Mostly prose.
-# Of logits from PyTorch's, over their spread. Quantising to 4 bits gives about 0.4, and a wrong model over 1.
-TOLERANCE = 0.8
+# Of logits from PyTorch's, over their spread. Four bits give about 0.3, and ignoring the context about 1.
+TOLERANCE = 0.7
 
 
 @cache
@@ -43,7 +43,9 @@ def write_reference(path: Path) -> None:
     from examples.language_model.model import NAME
 
     text = "\n".join(topics[name] for name in TOPICS)
-    chunks = np.reshape(AutoTokenizer.from_pretrained(NAME).encode(text)[: CHUNKS * CHUNK], (CHUNKS, CHUNK))
+    chunks = np.reshape(
+        AutoTokenizer.from_pretrained(NAME).encode(text, verbose=False)[: CHUNKS * CHUNK], (CHUNKS, CHUNK)
+    )
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
     surprises, ends = [], []
     for chunk in chunks:

@@ -1,5 +1,6 @@
 """Pretrained models in int8 and bf16, beside other engines: `python -m benchmarks.narrow_models`."""
 
+import logging
 import shutil
 import statistics
 import sys
@@ -110,6 +111,7 @@ class Model:
             quantization.quant_pre_process(self.onnx(), path, skip_symbolic_shape=True)
         else:
             shutil.copy(self.onnx(fused=True), path)
+        logging.getLogger().setLevel(logging.ERROR)  # It takes a fused model for one that was not prepared.
         quantization.quantize_dynamic(
             path,
             path,

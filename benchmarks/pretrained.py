@@ -9,6 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 RATE = 16000
 
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
 
 class Plain(torch.nn.Module):
     """One tensor in, and the model's first result out."""

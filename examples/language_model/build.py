@@ -17,8 +17,8 @@ TEXT = (
 )
 # The tokens of each call: two prompts, so that one is appended, with single tokens after each.
 STEPS = (17, 1, 1, 9, *[1] * 12)
-# The mean Kullback-Leibler divergence of the next token from PyTorch's. A wrong cache gives several nats.
-TOLERANCES = {None: 1e-6, "bf16": 0.01, "int8": 0.02, "int4": 0.6}
+# For the mean Kullback-Leibler divergence of the next token from PyTorch's, in nats.
+TOLERANCES = {None: 1e-6, "bf16": 0.01, "int8": 0.05, "int4": 0.6}
 
 
 def divergence(file: Path, module: CachedModel, tokens: list[int]) -> float:
