@@ -37,6 +37,23 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     },
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Ret<Floats>());
 
+// It asks what only later versions of the interface can.
+#if XLA_FFI_API_MINOR >= 6
+using Device = ffi::LogicalDeviceInfo;
+static int replicas(Device device) { return device.replica_count; }
+#else
+using Device = ffi::DeviceOrdinal;
+static int replicas(int32_t ordinal) { return ordinal + 1; }
+#endif
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    CountReplicas,
+    [](auto device, ffi::Result<Floats> y) {
+      *y->typed_data() = replicas(device);
+      return ffi::Error::Success();
+    },
+    ffi::Ffi::Bind().Ctx<Device>().Ret<Floats>());
+
 struct Counter {
   static ffi::TypeId id;
   float next;

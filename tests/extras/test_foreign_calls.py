@@ -13,12 +13,13 @@ import tensorkiln
 
 SOURCE = Path(tensorkiln.__file__).parent / "runtime/core/jax"
 PJRT_HEADERS = Path(sys.prefix, "pjrt/tensorflow/include")  # `make test-extras` puts them there.
+RENAMED = {"Error_GetMessage": "Error_GetDetails", "ExecutionContext_Get": "InvokeContext_Get"}
 
 CALLS = """
 import ctypes, sys, jax, numpy as np, pytest, tensorkiln as tk
 library, is_plugin = ctypes.CDLL(sys.argv[1]), "tensorkiln" in jax.devices()[0].client.platform_version
 jit, x = jax.jit if is_plugin else tk.jit, np.arange(6, dtype="f").reshape(2, 3)
-for name in ("Scale", "AddPlaces"):
+for name in ("Scale", "AddPlaces", "CountReplicas"):
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
 
 def scale(x, how):
@@ -32,6 +33,7 @@ with pytest.raises(Exception, match="Scale failed: it can only go up, not down")
 by_columns = {"input_layouts": [(1, 0)], "output_layouts": (1, 0), "input_output_aliases": {0: 0}}
 found, same = jit(lambda x: (jax.ffi.ffi_call("AddPlaces", x, **by_columns)(x), x + 0))(x)
 assert (found.tolist(), same.tolist()) == ([[0, 3, 6], [4, 7, 10]], x.tolist())
+assert jit(jax.ffi.ffi_call("CountReplicas", jax.ShapeDtypeStruct((), "f")))() == 1
 
 if is_plugin:
     stages = {"instantiate": library.StartCounting, "execute": library.Count}
@@ -111,10 +113,16 @@ def test_the_foreign_interface_is_declared_as_xla_declares_it():
     for fields, name in re.findall(r"typedef struct \{([^{}]*)\} ffi_([A-Z]\w+);", text):
         lines += assertions(f"ffi_{name}", f"XLA_FFI_{name}", fields)
     functions = re.findall(r"^FFI\((\w+),(.*?;)\) \{", text, re.DOTALL | re.MULTILINE)
-    assert len(functions) == 15
+    assert len(functions) == 18
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     order = re.search(r"\{(Error_Create,.*?)\}", text, re.DOTALL)[1].replace(",", " ").split()
     for name, fields in functions:
-        lines += assertions(f"ffi_{name}_Args", f"XLA_FFI_{name}_Args", fields)
+        theirs = f"XLA_FFI_{name if f'XLA_FFI_{name}_Args' in header else RENAMED.get(name, name)}"
         place = 48 + 8 * order.index(name)
-        lines.append(f'_Static_assert(offsetof(XLA_FFI_Api, XLA_FFI_{name}) == {place}, "{name}");')
+        if f"{theirs}_Args" in header:
+            lines += assertions(f"ffi_{name}_Args", f"{theirs}_Args", fields)
+            lines.append(f'_Static_assert(offsetof(XLA_FFI_Api, {theirs}) == {place}, "{name}");')
+        else:
+            lines.append(f'_Static_assert(sizeof(XLA_FFI_Api) <= {place}, "{name} is of a later version");')
+    lines.append('_Static_assert(sizeof(XLA_FFI_Api) <= sizeof API, "a handler may call past our table");')
     check(["#define _GNU_SOURCE", *lines], jax.ffi.include_dir())

@@ -100,14 +100,29 @@ FFI(RunId_Get, Context *ctx; int64_t run_id;) {
 
 FFI(DeviceOrdinal_Get, Context *ctx; int32_t device_ordinal;) { return a->device_ordinal = 0, NULL; }
 
+FFI(InvokeContext_FindExtension, Context *ctx; int64_t extension_type; const void *extension;) {
+  return a->extension = NULL, NULL;
+}
+
+FFI(CustomOptions_Get, Context *ctx; const ffi_Attrs *attrs;) {
+  static const ffi_Attrs NONE = {sizeof NONE};
+  return a->attrs = &NONE, NULL;
+}
+
+FFI(LogicalDeviceInfo_Get, Context *ctx; int32_t replica_id; int32_t partition_id; int32_t replica_count;
+    int32_t partition_count;) {
+  return a->replica_id = a->partition_id = 0, a->replica_count = a->partition_count = 1, NULL;
+}
+
 static const struct {
   FFI_HEADER;
   struct { FFI_HEADER; int major, minor; } version;
-  void *internal, *functions[18];
+  void *internal, *functions[21];
 } API = {sizeof API, NULL, {sizeof API.version, NULL, 0, 3}, NULL,
          {Error_Create, Error_GetMessage, Error_Destroy, unimplemented, unimplemented, unimplemented,
           ExecutionContext_Get, State_Set, State_Get, DeviceMemory_Allocate, DeviceMemory_Free, ThreadPool_Schedule,
-          ThreadPool_NumThreads, Future_Create, Future_SetAvailable, Future_SetError, RunId_Get, DeviceOrdinal_Get}};
+          ThreadPool_NumThreads, Future_Create, Future_SetAvailable, Future_SetError, RunId_Get, DeviceOrdinal_Get,
+          InvokeContext_FindExtension, CustomOptions_Get, LogicalDeviceInfo_Get}};
 
 static Error *await(Future *future) {
   while (sem_wait(&future->done)) continue;

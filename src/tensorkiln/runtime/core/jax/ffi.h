@@ -1,4 +1,4 @@
-/* Calls handlers of XLA's foreign function interface. The structures have its layouts, as of version 0.3. */
+/* Calls handlers of XLA's foreign function interface. The structures have its layouts, from version 0.3 to 0.6. */
 #ifndef TENSORKILN_FFI_H
 #define TENSORKILN_FFI_H
 
