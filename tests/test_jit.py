@@ -1,3 +1,4 @@
+import copy
 import gc
 import pickle
 import subprocess
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import tensorkiln as tk
 from tensorkiln.pipeline import hosted
@@ -226,6 +228,36 @@ def test_a_transformed_function_keeps_its_options_and_may_close_over_tracers():
     assert jax.grad(lambda scale: tk.jit(lambda x: (scale * x).sum())(X))(1.0) == X.sum()
 
 
+def test_a_trace_takes_it_in_though_no_argument_is_traced(compiles):
+    logarithm = tk.jit(jnp.log)
+    assert np.isnan(logarithm(-1.0))
+    assert "log" in checkify.checkify(logarithm, errors=checkify.float_checks)(-1.0)[0].get()
+    place = tk.jit(lambda: jax.lax.axis_index("i"))
+    assert jax.vmap(lambda x: x + place(), axis_name="i")(X).tolist() == (2 * X).tolist()
+    compiles.clear()
+    assert jax.eval_shape(lambda: double(X)).shape == (6,) and not compiles
+
+
+def test_it_has_effects_under_a_named_axis():
+    seen = []
+    jax.vmap(tk.jit(lambda x: jax.debug.callback(seen.append, x)), axis_name="i")(X)
+    assert seen == X.tolist()
+
+
+def test_it_is_traced_again_in_a_users_own_context():
+    scale = jax.make_user_context(1)
+    function = tk.jit(lambda x: scale.value * x)
+    with scale(2):
+        assert function(3) == 6
+    assert function(3) == 3
+
+
+def test_parameters_may_be_only_positional():
+    function = tk.jit(lambda x, n, /: (x * n).sum(), static_argnums=1, donate_argnums=0)
+    assert jax.grad(function)(X, 2).tolist() == [2] * 6
+    assert function.eval_shape(X, 2).shape == ()
+
+
 def test_refs_are_updated_whether_passed_or_closed_over():
     passed, held = jax.new_ref(jnp.zeros(6)), jax.new_ref(jax.random.key(0))
 
@@ -250,6 +282,8 @@ def test_bad_numbers_are_traced_to_their_op(setting, x):
         assert np.isfinite(function(X + 1)).all()
         with pytest.raises(FloatingPointError, match="log"):
             function(x)
+        with pytest.raises(FloatingPointError, match="log"):
+            jax.vmap(function)(x)
 
 
 def test_it_can_be_disabled(compiles):
@@ -295,6 +329,33 @@ def test_it_lowers_and_compiles_as_jax_does(compiles):
     assert_same(tk.compile(lowered)(X, np.float32(1))[0], 3 * X + 1)
     with pytest.raises(tk.ArgumentError, match="compiled for the arguments"):
         compiled(X, 3, y=1.0)
+
+
+def test_every_stage_leads_to_our_code(compiles):
+    function = tk.jit(jnp.matmul)
+    compiled = copy.copy(function.trace(X, X).lower()).compile()
+    assert_same(compiled(X, X), X @ X)
+    assert len(compiles) == 1
+    assert compiled.out_info.shape == () and "dot_general" in compiled.as_text()
+    assert compiled.cost_analysis()["flops"] == 12
+    assert jax.export.export(function)(X, X).call(X, X) == X @ X
+    assert tk.jit(abs, symbolic_shapes={0: "n"}).lower(X).compile().cost_analysis() is None
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda f: f(X + 0.5, jax.random.key(0)), "argument 0 was compiled as int32, but is float32"),
+        (lambda f: f(np.arange(6), np.zeros(2, np.uint32)), "argument 1 was compiled as key<fry>"),
+        (lambda f: f(np.arange(5), jax.random.key(0)), r"expected int32\[6\]"),
+        (lambda f: jax.vmap(f)(np.arange(6)[None], jax.random.key(0)[None]), "cannot be transformed"),
+    ],
+)
+def test_a_compiled_function_refuses_other_types(attempt, message):
+    compiled = tk.jit(lambda x, key: x).lower(np.arange(6), jax.random.key(0)).compile()
+    assert compiled(np.arange(6), jax.random.key(1)).tolist() == X.tolist()
+    with pytest.raises(tk.ArgumentError, match=message):
+        attempt(compiled)
 
 
 def test_results_may_be_jax_arrays():

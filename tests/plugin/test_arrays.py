@@ -127,7 +127,7 @@ def test_nans_are_hunted():
 
 
 def test_memory_kinds_are_kept():
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     for y in (jax.device_put(jnp.asarray(X), host), jax.jit(lambda x: x + 0, out_shardings=host)(X)):
         assert (y.sharding.memory_kind, y.tolist()) == ("pinned_host", X.tolist())
 

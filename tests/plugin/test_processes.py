@@ -51,6 +51,10 @@ assert [bool(jax.device_put(tiny, x) * 2.0**100 > 0) for x in (ours, xla)] == [T
     run(code, platforms="tensorkiln,cpu")
 
 
+def test_the_call_puts_it_before_xla():
+    run("assert not is_ours(); import tensorkiln as tk; tk.enable_jax(); assert is_ours()", "cpu,tensorkiln")
+
+
 def test_asking_for_more_devices_gets_a_warning():
     done = run("assert jax.device_count() == 1", XLA_FLAGS="--xla_force_host_platform_device_count=4")
     assert "tensorkiln has one device" in done.stderr

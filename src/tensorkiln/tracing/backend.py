@@ -15,7 +15,6 @@ from jax.extend import backend
 
 import tensorkiln
 from tensorkiln.artifact.model import Artifact
-from tensorkiln.artifact.work import evaluate
 from tensorkiln.base import hosting
 from tensorkiln.base.errors import Error
 from tensorkiln.frontend.reading import jax_internals, jaxlib_internals
@@ -23,6 +22,7 @@ from tensorkiln.frontend.reading.source import Source
 from tensorkiln.pipeline.hosted import compile_hosted
 from tensorkiln.runtime import _native, cpu, files
 from tensorkiln.tracing.plugin import NAME
+from tensorkiln.tracing.stages import total_work
 
 # As `runtime/core/jax/programs.h` has them.
 _ROLES = {hosting.KEPT: ord("k"), hosting.DONATED: ord("d"), hosting.TOKEN: ord("t")}
@@ -54,11 +54,8 @@ class JaxProgram(NamedTuple):
             size for size, role in zip(arguments, roles, strict=True) if role == _ROLES[hosting.DONATED]
         )
         (entry,) = variant.entries
-        operations = sum(evaluate(x.operations or 0, ()) for x in entry.work)
-        moved = sum(evaluate(x.nbytes or 0, ()) for x in entry.work)
         return (
-            operations,
-            moved,
+            *total_work(artifact),
             len(variant.code),
             sum(arguments),
             sum(results),
@@ -112,7 +109,7 @@ def register() -> None:
 
 
 def switch() -> None:
-    if jax_internals.has_started(NAME):
+    if jax_internals.has_started(NAME) and jax.devices() == jax.devices(NAME):
         return
     backend.clear_backends()  # type: ignore[no-untyped-call]
     jax.config.update("jax_platforms", NAME)  # type: ignore[no-untyped-call]

@@ -22,7 +22,7 @@ from tensorkiln.tracing.selection import Selection, Static, rejoin
 if TYPE_CHECKING:
     from tensorkiln.runtime.executable import Executable
     from tensorkiln.tracing.specialising import Specialised
-    from tensorkiln.tracing.stages import Lowered
+    from tensorkiln.tracing.stages import Lowered, Traced
 
 Function = Callable[..., Any]
 
@@ -40,18 +40,6 @@ _XLAS_OPTIONS = (
 )
 
 _CHECKS = operator.attrgetter("jax_debug_nans", "jax_debug_infs")
-# JAX's settings that change what a function traces to, or how it is run.
-_SETTINGS = operator.attrgetter(
-    "jax_enable_x64",
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_numpy_dtype_promotion",
-    "jax_numpy_rank_promotion",
-    "jax_threefry_partitionable",
-    "jax_debug_nans",
-    "jax_debug_infs",
-    "jax_disable_jit",
-)
 
 
 @overload
@@ -135,16 +123,20 @@ class Jitted:
         }
         self._jax: Any = jax
         self._kind_of = kind_of
+        self._is_tracing, self._settings = jax_internals.state_readers()
         self._compiled: dict[Hashable, Specialised] = {}
         self._locks: dict[Hashable, RLock] = {}
         jax_internals.clear_with_jax(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Even with no tracer among the arguments, `checkify` or an axis's name may apply.
+        if self._is_tracing():
+            return self._transformable(*args, **kwargs)
         jax, ndarray, kind_of = self._jax, np.ndarray, self._kind_of
         dynamic, static = self._static.split(args, kwargs)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
         kinds = [(leaf.dtype, leaf.shape) if type(leaf) is ndarray else kind_of(leaf) for leaf in leaves]
-        key = (tree, static, _SETTINGS(jax.config), *kinds)
+        key = (tree, static, self._settings(), *kinds)
         try:
             compiled = self._compiled.get(key)
         except TypeError as error:
@@ -153,22 +145,20 @@ class Jitted:
             if jax.config.jax_disable_jit:
                 return self._function(*args, **kwargs)
             compiled = None if None in kinds else self._find(key, leaves)
-        if compiled is None or (compiled.has_effects and jax_internals.is_tracing()):
-            return self._transformable(*args, **kwargs)
-        return compiled.run(leaves)
+        return self._transformable(*args, **kwargs) if compiled is None else compiled.run(leaves)
 
     def executable(self, /, *args: Any, **kwargs: Any) -> Executable:
         """What a call with these arguments runs. It takes their leaves, and gives those of the results."""
         return self._specialised(args, kwargs).executable
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
-        from tensorkiln.tracing.stages import Lowered
+        return self.trace(*args, **kwargs).lower()
 
-        lowered = self.trace(*args, **kwargs).lower(lowering_platforms=("cpu",))
-        return Lowered(lowered, functools.partial(self._specialised, args, kwargs, is_exact=False))
+    def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
+        from tensorkiln.tracing.stages import Traced
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_jax.trace(*args, **kwargs)
+        specialise = functools.partial(self._specialised, args, kwargs, is_exact=False)
+        return Traced(self._on_jax.trace(*args, **kwargs), specialise)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._on_jax.eval_shape(*args, **kwargs)
@@ -226,7 +216,7 @@ class Jitted:
         if not is_exact:
             leaves = [x if isinstance(x, jax.Ref) else jax.eval_shape(lambda y: y, x) for x in leaves]
         kinds = list(map(self._kind_of, leaves))
-        key = (tree, static, _SETTINGS(jax.config), *kinds)
+        key = (tree, static, self._settings(), *kinds)
         if None in kinds or not (found := self._compiled.get(key) or self._find(key, leaves)):
             raise ArgumentError(f"{self._name} cannot be compiled alone while JAX is tracing its arguments")
         return found

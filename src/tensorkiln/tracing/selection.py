@@ -42,7 +42,8 @@ class Selection:
         for number, name in enumerate(positional):
             if number in self.numbers or name in self.names:
                 self.numbers.add(number)
-                self.names.add(name)
+                if parameters[name].kind != kind.POSITIONAL_ONLY:
+                    self.names.add(name)
 
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, Static]:
         """The arguments with None for each selected one, and the selected ones with their places."""

@@ -17,7 +17,6 @@ from tensorkiln.tracing.leaves import Convert, read_input, read_output
 class Specialised(NamedTuple):
     run: Callable[[list[Any]], Any]  # From the arguments' leaves, which it may change, to the results' tree.
     executable: HostedExecutable
-    has_effects: bool
 
 
 def specialise(
@@ -109,7 +108,7 @@ def specialise(
             ref[...] = value
         return results
 
-    return Specialised(run_with_refs if refs else run, executable, len(executable.signature.results) > count)
+    return Specialised(run_with_refs if refs else run, executable)
 
 
 def _closes_over_changing(traced: Any, arguments: int) -> bool:
@@ -136,7 +135,7 @@ def _export(
         try:
             compile(jitted.trace(*fixed).lower(lowering_platforms=("cpu",)), **options)
         except CompileError as refusal:
-            raise CompileError(f"with varying axes, {refusal}") from None
+            raise CompileError(f"with varying axes, {name} has the limits of a file: {refusal}") from None
         raise CompileError(f"JAX cannot lower {name} with varying axes: {error}") from error
     except Exception as error:  # JAX's errors about symbols have no public base.
         raise ArgumentError(f"symbolic_shapes does not fit {name}: {error}") from error

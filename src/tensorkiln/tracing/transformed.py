@@ -50,7 +50,8 @@ def _take_over() -> None:
             held = weakref.ref(jaxpr)
 
             def evaluate(*values: Any) -> Any:
-                return core.jaxpr_as_fun(held())(*values)
+                closed: Any = held()  # `jaxpr_as_fun` would turn `debug_nans` off.
+                return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *values)
 
             evaluate.__qualname__ = plain
             _compiled[jaxpr] = _compilers[number.rstrip(")")](evaluate)

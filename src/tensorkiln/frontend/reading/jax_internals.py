@@ -1,7 +1,7 @@
 """All that we use of JAX's private parts. If one is renamed, these fail rather than guess."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +58,7 @@ def array_maker(dtype: Any, weak_type: bool) -> Callable[[Any], Any]:
     from jaxlib.xla_client import batched_device_put
 
     device = jax.local_devices(backend="cpu")[0]
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)  # type: ignore[no-untyped-call]
     avals: dict[tuple[int, ...], Any] = {}
 
     def make(array: Any) -> Any:
@@ -99,10 +99,14 @@ def key_maker(dtype: Any) -> Callable[[Any], Any]:
     return make
 
 
-def is_tracing() -> bool:
-    from jax._src import core
+@functools.cache
+def state_readers() -> tuple[Callable[[], bool], Callable[[], Hashable]]:
+    """One says if this thread is tracing, and one gives all the settings that bear on a call."""
+    from jax._src import config, core
 
-    return not core.trace_state_clean()
+    state, plain, context = core.trace_ctx, core.eval_trace, config.trace_context
+    nans, infs, generator = config.debug_nans, config.debug_infs, config.default_prng_impl
+    return (lambda: state.trace is not plain), (lambda: (context(), nans.value, infs.value, generator.value))
 
 
 def clear_with_jax(cache: Any) -> None:
