@@ -2,19 +2,23 @@
 
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from tensorkiln.export.library import write_runtime
+from tests.schedule.test_word_products import integers, multiply
 from tests.support.c_library import output_of
+from tests.support.jax_programs import assert_near, lower, normal
 from tests.support.native import CORE
 from tests.support.small_models import MODELS, assert_close, model
 
 HERE = Path(__file__).parent
+PROCESSORS = {"aarch64": "cortex-a53", "aarch64-dot": "neoverse-n1", "aarch64-bf16": "max"}
 
 
 @cache
@@ -26,7 +30,11 @@ def build_for_aarch64(folder, *sources):
     program = folder / "program"
     flags = ["-target", "aarch64-linux-gnu", "-O2", "-s", f"-I{CORE}", "-o", program]
     output_of(sys.executable, "-m", "ziglang", "cc", *flags, *sources)
-    return "qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu", program
+    return program
+
+
+def emulated(target, *command):
+    return output_of("qemu-aarch64", "-cpu", PROCESSORS[target], "-L", "/usr/aarch64-linux-gnu", *command)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +43,7 @@ def run_on_aarch64(tmp_path_factory):
     write_runtime(folder / "libtensorkiln.a", folder / "tensorkiln_runtime.h", "aarch64")
     runner = build_for_aarch64(folder, HERE / "runner.c", folder / "libtensorkiln.a")
 
-    def run(data, arguments, like):
+    def run(data, arguments, like, target="aarch64"):
         (folder / "model.kiln").write_bytes(data)
         paths = [folder / str(number) for number in range(len(arguments) + len(like))]
         contents = [x.tobytes() for x in arguments] + [b"\xff" * x.nbytes for x in like]
@@ -43,7 +51,7 @@ def run_on_aarch64(tmp_path_factory):
         for path, content, x in zip(paths, contents, [*arguments, *like], strict=True):
             path.write_bytes(content)
             words += [path, x.ndim, *x.shape]
-        assert output_of(*runner, folder / "model.kiln", *words) == "aarch64"
+        assert emulated(target, runner, folder / "model.kiln", *words) == target
         return [
             np.fromfile(path, x.dtype).reshape(x.shape)
             for path, x in zip(paths[-len(like) :], like, strict=True)
@@ -69,11 +77,37 @@ def test_aarch64_keeps_or_flushes_subnormals(run_on_aarch64, ftz):
     assert y.tolist() == [0 if ftz else 2.0**-140] * 5
 
 
+@pytest.mark.parametrize("target", PROCESSORS)
+@pytest.mark.parametrize(("left", "right"), [("i1", "i1"), ("u1", "u1")])
+def test_aarch64_multiplies_bytes_exactly(run_on_aarch64, target, left, right):
+    a, b = integers((13, 301), left), integers((301, 71), right)
+    wanted = a.astype("i4") @ b
+    data = tk.compile(lower(multiply, a, b), list(PROCESSORS), cache=False).to_bytes()
+    np.testing.assert_array_equal(run_on_aarch64(data, [a, b], [wanted], target)[0], wanted)
+
+
+@pytest.mark.parametrize("target", PROCESSORS)
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4"}, {"precision": "bf16"}])
+def test_narrow_products_on_aarch64_match_those_here(run_on_aarch64, target, options):
+    x, weight = normal((7, 200)), normal((200, 70), seed=1)
+    executable = tk.compile(lower(lambda x: x @ weight, x), ["host", *PROCESSORS], cache=False, **options)
+    wanted = executable(x)
+    assert_near(run_on_aarch64(executable.to_bytes(), [x], wanted, target)[0], wanted[0])
+
+
+def test_attention_streams_on_aarch64(run_on_aarch64):
+    arguments = [normal((1, 211, 2, 24), seed=seed) for seed in range(3)]
+    attend = partial(jax.nn.dot_product_attention, is_causal=True)
+    wanted = np.asarray(attend(*arguments))
+    data = tk.compile(lower(attend, *arguments), "aarch64", cache=False).to_bytes()
+    assert_near(run_on_aarch64(data, arguments, [wanted])[0], wanted)
+
+
 def test_the_simulator_runs_on_aarch64(tmp_path):
-    command = build_for_aarch64(tmp_path, HERE / "simulate.c", CORE / "gpu/simulator.c", CORE / "gpu/fiber.c")
+    program = build_for_aarch64(tmp_path, HERE / "simulate.c", CORE / "gpu/simulator.c", CORE / "gpu/fiber.c")
     numbers = np.arange(64)
     shared = numbers.reshape(2, 32).sum(1).repeat(32) + 1.75 * numbers
-    assert float(output_of(*command)) == 3 * (shared[::-1] * numbers + numbers / 4).sum()
+    assert float(emulated("aarch64", program)) == 3 * (shared[::-1] * numbers + numbers / 4).sum()
 
 
 # Without XSAVE, Haswell has AVX2 by CPUID while the operating system does not save its registers.

@@ -37,7 +37,7 @@ def test_groups():
         ("sm_91", "unknown target 'sm_91'; the targets are sm_70, "),
         ("compute_90a", "unknown target 'compute_90a'"),
         ("cuda,gfx9999", "the targets are gfx900, "),
-        ("metal", "host, x86-64-v4, .*gpu-sim, cpu, cuda, rocm, all"),
+        ("metal", "host, .*x86-64-v4, .*gpu-sim, cpu, cuda, rocm, all"),
         ("gfx1100:xnack+", "gfx1100 takes no settings"),
         ("sm_90:xnack+", "sm_90 takes no settings"),
         ("gfx90a:xnack", "out of sramecc\\+, sramecc-, xnack\\+, xnack-"),

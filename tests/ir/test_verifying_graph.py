@@ -13,6 +13,7 @@ from tensorkiln.ir import graph as g
 from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.verifying import graph as verifier
 from tensorkiln.ir.verifying import verify_graph
+from tensorkiln.ir.words import Words
 from tests.ir.test_verifying import (
     CALLEE,
     INVOKE,
@@ -172,6 +173,21 @@ OPS = {
         (f"f32[n] i8[n] -> f32[3] i8[3] {LESS}", VALID),
         (f"f32[4] i8[4] -> f32[3] i8[4] {LESS}", "gives the wrong shape"),
         (f"f32[2] i8[2] -> f32[3] i8[3] {LESS}", "keeps more than there is"),
+    ],
+    g.WordDot((0, 2), (1, 2), Words.BYTES): [
+        ("ui32[4,2,8] ui32[3,2,8] i32[4,2] -> i32[4,3]", VALID),
+        ("ui32[4,2,8] ui32[3,2,8] i32[4,2] f32[4,2] -> f32[4,3]", VALID),
+        ("ui32[4,2,8] ui32[3,2,8] i32[4,2] -> f32[4,3]", "sums in the wrong type"),
+        ("ui32[4,2,8] ui32[3,2,9] i32[4,2] -> i32[4,3]", "has factors of the wrong types"),
+        ("ui32[4,2] ui32[3,2] i32[4,2] -> i32[4,3]", "needs a label for each axis but the last"),
+    ],
+    g.Scores((0, 2), (1, 2)): [
+        ("f32[4,5] f32[3,5] -> f32[4,3]", VALID),
+        ("f32[4,5] f32[3,5] -> f32[3,4]", "gives the wrong shape"),
+    ],
+    g.Attend(8): [
+        ("f32[4,n] i1[4,n] f32[4,n,3] -> f32[4,3] f32[4] f32[4]", VALID),
+        ("f32[4,n] i1[4,n] f32[n,3] -> f32[4,3] f32[4] f32[4]", "needs scores, their mask and values"),
     ],
     MATMUL: [
         ("f32[4,n] f32[m,3] -> f32[4,3]", VALID),

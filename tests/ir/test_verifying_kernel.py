@@ -13,6 +13,7 @@ from tensorkiln.ir.resident import ResidentLoop, Span
 from tensorkiln.ir.scalar import Access, Buffer, Expr, argument, constant
 from tensorkiln.ir.verifying import kernel as verifier
 from tensorkiln.ir.verifying import verify_kernel
+from tensorkiln.ir.words import Words
 from tests.ir.test_verifying import (
     CALLEE,
     INVOKE,
@@ -34,6 +35,9 @@ STORE = Store(OUT, AT.value, A)
 MAP = Stage(Kind.MAP, (AT,), (STORE._replace(value=ZERO),))
 REDUCE = Stage(Kind.REDUCE, (AT,), (STORE,), (OVER,), (X,), (ZERO,), (A + B,))
 CONTRACT = Stage(Kind.CONTRACT, (AT,), (STORE,), (OVER,), (X, X))
+ATTEND = Stage(
+    Kind.ATTEND, (AT,), (STORE,), (OVER, Var("depth", 2), Var("width", 2)), (X, X, X, X > 0), (), (A,)
+)
 SCAN = replace(REDUCE, kind=Kind.SCAN, stores=(Store(OUT, X.access.index, A),))
 SORT = replace(SCAN, kind=Kind.SORT, initials=(), combiner=(A < B,), kept=2)
 SCATTER = replace(REDUCE, kind=Kind.SCATTER, initials=(), stores=(Store(OUT, 0, A, X.to(DType.I64), X > 0),))
@@ -104,7 +108,10 @@ STAGES = {
         ({}, VALID),
         ({"inputs": (X, INTEGER)}, "needs two factors of one type"),
         (storing(value=B), "is not an argument here"),
+        ({"words": Words.HALVES, "inputs": (X.to(DType.U32),) * 2}, VALID),
+        ({"words": Words.HALVES}, "has factors of the wrong types"),
     ],
+    ATTEND: [({}, VALID), ({"inputs": (X, X, X)}, "needs three factors and a mask")],
     SCAN: [({}, VALID), ({"inner": (OVER, Var("more", 2))}, "scans several axes")],
     SORT: [
         ({}, VALID),

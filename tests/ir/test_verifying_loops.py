@@ -64,6 +64,10 @@ OPS = {
         (f"gpu: ui64 {SUMS} -> {SUMS}", "has operands of the wrong types"),
     ],
     loops.AwaitProducts(0): [("gpu: f32 -> f32", VALID), ("gpu: f32 -> i32", "changes the type of its sums")],
+    loops.WordProduct("signed"): [
+        ("ui32x4 ui32x4 i32x4 -> i32x4", VALID),
+        ("ui32x4 ui32x4 f32x4 -> f32x4", "needs two vectors of words, and their sums"),
+    ],
     "splat": [("f32 -> f32x4", VALID), ("f32x2 -> f32x4", "needs a scalar of its type")],
     "offset": [
         ("f32* i64 -> f32*", VALID),

@@ -8,14 +8,15 @@ from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.module import module_of
 from tensorkiln.ir.plan import Launch, walk_steps
 from tensorkiln.passes.optimize import finish, simplify
-from tensorkiln.passes.packing import PackedWeights, Packer
+from tensorkiln.passes.packing import Packer
+from tensorkiln.passes.weights import WeightStore
 from tensorkiln.pipeline.lowering import lower_module
 from tests.support.jax_programs import graph_of, lower
 
 
 def optimize(graph):
     graph = simplify(graph)
-    return finish(graph, Packer([graph], CPUS, PackedWeights(CPUS.panel_bytes), GraphBuilder()))
+    return finish(graph, Packer([graph], CPUS, WeightStore(CPUS.panel_bytes), GraphBuilder()))
 
 
 def planned(source, family=CPUS):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tensorkiln.base.targets import RANKED_TARGETS
 from tensorkiln.cli import options, text
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     "targets",
     metavar="T,T,...",
     multiple=True,
-    help="host, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, sm_XX, compute_XX, gfxXXX, gpu-sim, "
+    help=f"host, {', '.join(RANKED_TARGETS)}, sm_XX, compute_XX, gfxXXX, gpu-sim, "
     "or the groups cpu, cuda, rocm and all.  [default: host]",
 )
 @click.option(
@@ -155,7 +156,8 @@ def command(
     programs = [read_stream(sys.stdin.buffer, "<stdin>") if path == "-" else Path(path) for path in paths]
     initial: dict[str, object] = dict.fromkeys(state)
     if initial_state is not None:
-        from tensorkiln.cli.array_files import read_named
+        from tensorkiln.base.targets import RANKED_TARGETS
+from tensorkiln.cli.array_files import read_named
 
         initial.update(read_named(initial_state))
     with _progress() as progress:

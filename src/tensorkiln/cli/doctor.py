@@ -51,7 +51,7 @@ def command(device: str) -> None:
     machine = cpu.this_machine()
     _row("tensorkiln", f"{__version__}, file format {FORMAT_VERSION}, runtime ABI {ABI_VERSION}")
     _row("python", f"{platform.python_version()} on {platform.system()} {machine.architecture}")
-    _row("targets", f"{', '.join(machine.targets) or 'none'} can run here")
+    _row("targets", f"{', '.join([*machine.extended_targets, *machine.targets]) or 'none'} can run here")
     _row("features", " ".join(sorted(machine.features)))
     _row("threads", str(cpu.thread_count()))
     _row("memory", text.size(_native.usable_memory()))

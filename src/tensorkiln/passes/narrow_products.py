@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
+import numpy as np
+
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.families import TargetFamily
 from tensorkiln.base.options import Precision
@@ -147,19 +149,14 @@ class Narrower:
         length = found.shape[-1]
         is_nibbles = self.precision.quantize == "int4" and self._store.identity(weight) not in self._tied
         kind = Words.NIBBLES if is_nibbles else Words.BOUNDED_BYTES
-        size = (
-            _NIBBLE_GROUP
-            if is_nibbles
-            else next(n for n in _GROUPS if -length % n <= length // 16 or n == _GROUPS[-1])
-        )
+        little_padded = (size for size in _GROUPS if -length % size <= length // 16)
+        size = _NIBBLE_GROUP if is_nibbles else next(little_padded, _GROUPS[-1])
 
         def pack(b: GraphBuilder, x: Value) -> Sequence[Value]:
             x = words.in_groups(b, b.convert(x, DType.F32), size)
-            return (
-                words.quantize_to_nibbles(b, x)
-                if is_nibbles
-                else words.quantize_to_bytes(b, x, len(found.batch) + 1)
-            )
+            if is_nibbles:
+                return words.quantize_to_nibbles(b, x)
+            return words.quantize_to_bytes(b, x, len(found.batch) + 1)
 
         return kind, size, self._derive(b, found, kind, weight.root, pack)
 
@@ -208,12 +205,8 @@ class Narrower:
                 )
                 operands[side] = b.convert(weight.viewed(b, x), DType.F32)
             elif not self._family.multiplies_words:
-                (x,) = along(
-                    b,
-                    operands[side],
-                    _labels(node)[side].index(max(_labels(node)[0])),
-                    lambda x: [b.convert(x, DType.BF16)],
-                )
+                summed = _labels(node)[side].index(max(_labels(node)[0]))
+                (x,) = along(b, operands[side], summed, lambda x: [b.convert(x, DType.BF16)])
                 operands[side] = b.convert(x, DType.F32)
         return list(b.emit(node.op, operands, [node.results[0].type]))
 
@@ -262,11 +255,9 @@ def _layout(found: MatrixProduct, weight: Weight) -> Hashable:
 def _has_no_zero_code(panels: Value, found: MatrixProduct) -> bool:
     if not isinstance(panels.op, g.Constant):
         return False
-    codes = panels.op.array.view("u1")
-    return bool(
-        codes.size - (codes != 0).sum()
-        == codes.size // (-found.width % PANEL_COLUMNS + found.width) * (-found.width % PANEL_COLUMNS)
-    )
+    codes, padding = panels.op.array.view("u1"), -found.width % PANEL_COLUMNS
+    zeros_in_padding = codes.size // (found.width + padding) * padding
+    return bool(codes.size - np.count_nonzero(codes) == zeros_in_padding)
 
 
 def _ungrouped(b: GraphBuilder, x: Value) -> Value:

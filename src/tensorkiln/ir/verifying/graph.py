@@ -342,7 +342,7 @@ def _verify_word_dot(node: Node, op: g.WordDot) -> None:
     _count(node, len(node.operands) if len(node.operands) in counts else counts[0])
     (left, right, *others), result = node.operands, node.results[0]
     labels, sizes = (*op.left_labels, *op.right_labels), (*left.shape[:-1], *right.shape[:-1])
-    require(len(labels) == len(sizes), "needs a label per axis")
+    require(len(labels) == len(sizes), "needs a label for each axis but the last")
     by_label = dict(zip(labels, sizes, strict=True))
     sides = [tuple(by_label[x] for x in own) for own in (op.left_labels, op.right_labels)]
     words = right.shape[-1] * (1 + (op.words is Words.NIBBLES)), right.shape[-1]

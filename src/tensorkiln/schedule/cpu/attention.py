@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -29,12 +29,12 @@ from tensorkiln.ir.index import (
 )
 from tensorkiln.ir.kernel import Kind, Stage, Store, load
 from tensorkiln.ir.loops import Register
-from tensorkiln.ir.loops_builder import State
+from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.opcodes import Combiner
 from tensorkiln.ir.scalar import Access, Argument, Expr, argument, call, constant, rewrite, select, walk
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import emit_map
-from tensorkiln.schedule.cpu.nests import Span, block_of, whole
+from tensorkiln.schedule.cpu.nests import Span, block_of, nest, vector_loop, whole
 from tensorkiln.schedule.cpu.operands import clear
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
@@ -64,6 +64,21 @@ def _put(target: Expr, value: Expr) -> Store:
 def _power(x: Expr) -> Expr:
     is_negligible = x < _NEGLIGIBLE
     return select(is_negligible, 0, call("exp", select(is_negligible, 0, x)))
+
+
+def _loads(x: Expr) -> list[Expr]:
+    return [node for node in walk([x]) if isinstance(node.op, Access)]
+
+
+def _sum_of_each(b: LoopsBuilder, vectors: State) -> Register:
+    """Lane n is the sum of the lanes of vector n. Each round joins pairs of vectors."""
+    lanes, step = len(vectors), 1
+    while len(vectors) > 1:
+        low = [lanes + lane - step if lane & step else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & step else lane + step for lane in range(lanes)]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, step = [b.apply("add", b.shuffle(*x, low), b.shuffle(*x, high)) for x in pairs], 2 * step
+    return vectors[0]
 
 
 class _FewRows:
@@ -165,8 +180,39 @@ class _FewRows:
         self._reduce("max", scores, self.top, self.rows, [keys], self.top)
 
     def _score(self, keys: Span, scores: Expr) -> None:
-        zero = constant(0, DType.F32)
-        self._reduce("add", self.keys * self.queries, zero, [*self.rows, keys], whole([self.depth]), scores)
+        b, (depth,), lane = self.context.b, whole([self.depth]), Var("lane", self.lanes)
+
+        def products(number: Index, at: Binding, state: State) -> State:
+            """A vector of keys, each with a vector of sums along the depth."""
+            offsets = [number * self.lanes + n for n in range(self.lanes)]
+            is_ragged = keys.length % self.lanes != 0
+            places = [keys.start + (minimum(x, keys.length - 1) if is_ragged else x) for x in offsets]
+
+            def step(at: Binding, lanes: Lanes, sums: State) -> State:
+                (query,) = Point(self.context, at, lanes).vectors([self.queries])
+                parts = (
+                    Point(self.context, {**at, self.key: x}, lanes).vectors([self.keys])[0] for x in places
+                )
+                return [b.apply("fma", query, *pair) for pair in zip(parts, sums, strict=True)]
+
+            sums = vector_loop(
+                b, depth, self.lanes, at, step, [b.constant(0, DType.F32, self.lanes)] * self.lanes
+            )
+            point = Point(
+                self.context, {**at, self.key: keys.start + offsets[0] + lane.value}, Lanes(lane, self.lanes)
+            )
+            point.write(scores.access.buffer, scores.access.index, _sum_of_each(b, sums))
+            return state
+
+        with b.fence():
+            if all(stride_of(x.access.index, self.depth) == 1 for x in _loads(self.keys)):
+                b.loop(
+                    ceil_divide(keys.length, self.lanes),
+                    lambda n: nest(b, self.rows, self.at, partial(products, n)),
+                )
+            else:
+                zero = constant(0, DType.F32)
+                self._reduce("add", self.keys * self.queries, zero, [*self.rows, keys], [depth], scores)
         self._finish_scores(keys, scores)
 
     def _weigh(self, keys: Span, scores: Expr) -> None:
@@ -235,10 +281,9 @@ class _ManyRows(_FewRows):
 
     def _score(self, keys: Span, scores: Expr) -> None:
         b, (score,) = self.context.b, self.stage.combiner
-        loads = (x for x in walk([score]) if isinstance(x.op, Access))
         # A bias whose rows are not side by side needs a map, which transposes it.
         is_fused = all(
-            stride_of(x.access.index, self.rows[0].var) in (0, 1) and not x.operands for x in loads
+            stride_of(x.access.index, self.rows[0].var) in (0, 1) and not x.operands for x in _loads(score)
         )
 
         def finish(tile: _Tile) -> None:
