@@ -156,8 +156,7 @@ def command(
     programs = [read_stream(sys.stdin.buffer, "<stdin>") if path == "-" else Path(path) for path in paths]
     initial: dict[str, object] = dict.fromkeys(state)
     if initial_state is not None:
-        from tensorkiln.base.targets import RANKED_TARGETS
-from tensorkiln.cli.array_files import read_named
+        from tensorkiln.cli.array_files import read_named
 
         initial.update(read_named(initial_state))
     with _progress() as progress:
