@@ -45,6 +45,7 @@ test-torch: $(TORCH_VENV)/has-pytorch
 # What depends on jaxlib's version. For another Python: make test-frontend PYTHON=python3.13 VENV=.venv-3.13
 test-frontend: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n 2 tests/frontend tests/models tests/test_jit.py tests/hosted
+	$(BIN)/python -m pytest -q tests/extras/test_foreign_calls.py -k "not pjrt_is"
 	$(ON_THE_PLUGIN)
 
 test-install: $(VENV)/has-test-extras $(VENV)/has-lint

@@ -176,7 +176,7 @@ OPS = {
     ],
     g.WordDot((0, 2), (1, 2), Words.BYTES): [
         ("ui32[4,2,8] ui32[3,2,8] i32[4,2] -> i32[4,3]", VALID),
-        ("ui32[4,2,8] ui32[3,2,8] i32[4,2] f32[4,2] -> f32[4,3]", VALID),
+        ("ui32[4,2,8] ui32[3,2,8] i32[4,2] f32[4,2] f32[3,2] -> f32[4,3]", VALID),
         ("ui32[4,2,8] ui32[3,2,8] i32[4,2] -> f32[4,3]", "sums in the wrong type"),
         ("ui32[4,2,8] ui32[3,2,9] i32[4,2] -> i32[4,3]", "has factors of the wrong types"),
         ("ui32[4,2] ui32[3,2] i32[4,2] -> i32[4,3]", "needs a label for each axis but the last"),

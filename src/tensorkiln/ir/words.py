@@ -28,8 +28,8 @@ class WordFactors(NamedTuple, Generic[_T]):
     right: _T
     offset: _T | None = None  # Of integers: `-zero` times the sum of the group's left ones.
     left_scale: _T | None = None
-    right_scale: _T | None = None  # With nibbles, and only then.
-    high_left: _T | None = None  # Likewise.
+    right_scale: _T | None = None
+    high_left: _T | None = None  # With nibbles, and only then.
 
     @property
     def is_exact(self) -> bool:

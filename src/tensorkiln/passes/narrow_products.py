@@ -39,7 +39,7 @@ _LEAST_ELEMENTS = 4096
 _LEAST_TERMS = 16
 # A matrix that is no weight is packed at each call, which pays from so many rows on.
 _LEAST_ROWS = {DType.I32: 4, DType.F32: 32}
-# Activations share a scale in groups of one of these sizes. An outlier spoils only its own group.
+# Bytes share a scale in groups of one of these sizes. An outlier spoils only its own group.
 _GROUPS = (128, 64, 32, 16)
 _NIBBLE_GROUP = 32
 
@@ -153,10 +153,8 @@ class Narrower:
         size = _NIBBLE_GROUP if is_nibbles else next(little_padded, _GROUPS[-1])
 
         def pack(b: GraphBuilder, x: Value) -> Sequence[Value]:
-            x = words.in_groups(b, b.convert(x, DType.F32), size)
-            if is_nibbles:
-                return words.quantize_to_nibbles(b, x)
-            return words.quantize_to_bytes(b, x, len(found.batch) + 1)
+            quantize = words.quantize_to_nibbles if is_nibbles else words.quantize_to_bytes
+            return quantize(b, words.in_groups(b, b.convert(x, DType.F32), size))
 
         return kind, size, self._derive(b, found, kind, weight.root, pack)
 
@@ -176,9 +174,7 @@ class Narrower:
         left = along(
             b, unwidened(operands[1 - found.side]), found.row_labels.index(found.summed[-1]), pack_rows
         )
-        if kind is Words.NIBBLES:
-            return _word_dot(b, found, kind, left, [codes, scales])
-        return b.apply("mul", _word_dot(b, found, kind, left, [codes]), _by_column(b, found, scales))
+        return _word_dot(b, found, kind, left, [codes, scales])
 
     def _rows_of(self, b: GraphBuilder, found: MatrixProduct, weight: Weight, rows: Value) -> Value:
         kind, _, (codes, scales) = self._codes(b, found, weight)

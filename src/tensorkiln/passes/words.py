@@ -34,9 +34,8 @@ def in_groups(b: GraphBuilder, x: Value, size: int) -> Value:
 def fold_last(b: GraphBuilder, x: Value, opcode: Opcode, initial: float = 0) -> Value:
     region = b.region([Type(x.dtype, ())] * 2, lambda first, second: [b.apply(opcode, first, second)])
     operands = [x, b.full((), initial, x.dtype)]
-    return b.emit(Reduce((x.rank - 1,), commutative=True), operands, [Type(x.dtype, x.shape[:-1])], [region])[
-        0
-    ]
+    op = Reduce((x.rank - 1,), commutative=True)
+    return b.emit(op, operands, [Type(x.dtype, x.shape[:-1])], [region])[0]
 
 
 def spread(b: GraphBuilder, x: Value, shape: Sequence[Index]) -> Value:
@@ -93,13 +92,10 @@ def _codes(b: GraphBuilder, x: Value, scale: Value, low: int, high: int) -> Valu
     return b.apply("min", b.apply("max", steps, low), high)
 
 
-def quantize_to_bytes(b: GraphBuilder, x: Value, scale_axes: int) -> tuple[Value, Value]:
-    """Words, and a scale for each position of the first so many axes."""
-    peak = b.apply("abs", x)
-    while peak.rank > scale_axes:
-        peak = fold_last(b, peak, "max")
-    scale = b.apply("div", peak, 127)
-    codes = b.apply("add", _codes(b, x, scale, -127, 127), Words.BYTES.zero)
+def quantize_to_bytes(b: GraphBuilder, x: Value) -> tuple[Value, Value]:
+    """Words, and each group's scale as a bf16, which is rounded up so that the largest weight has a code."""
+    scale = b.convert(b.apply("mul", fold_last(b, b.apply("abs", x), "max"), (1 + 2**-8) / 127), DType.BF16)
+    codes = b.apply("add", _codes(b, x, b.convert(scale, DType.F32), -127, 127), Words.BYTES.zero)
     return as_words(b, b.convert(codes, DType.U8), 8), scale
 
 

@@ -338,7 +338,7 @@ def _verify_dot(node: Node, op: g.Dot | g.Scores) -> None:
 
 
 def _verify_word_dot(node: Node, op: g.WordDot) -> None:
-    counts = {Words.HALVES: [2], Words.NIBBLES: [5]}.get(op.words, [3, 4])
+    counts = {Words.HALVES: [2], Words.NIBBLES: [5]}.get(op.words, [3, 5])
     _count(node, len(node.operands) if len(node.operands) in counts else counts[0])
     (left, right, *others), result = node.operands, node.results[0]
     labels, sizes = (*op.left_labels, *op.right_labels), (*left.shape[:-1], *right.shape[:-1])

@@ -115,10 +115,11 @@ class WordSchedule(ContractSchedule):
                 ]
             return nest(b, words, at, step, sums, unroll)
 
-        if factors.left_scale is None:
+        left_scale, right_scale = factors.left_scale, factors.right_scale
+        if left_scale is None or right_scale is None:
             return nest(b, groups, at, group_sums, self._zeros())
         # The registers hold the integer sums, so the scaled totals stay in memory.
-        left_scale, memory = factors.left_scale, context.scratch(DType.F32, tile.rows * tile.columns)
+        memory = context.scratch(DType.F32, tile.rows * tile.columns)
         pointers = [
             b.address(context.pointers[memory], n * tile.lanes) for n in range(tile.rows * tile.vectors)
         ]
@@ -126,17 +127,15 @@ class WordSchedule(ContractSchedule):
             b.store(pointer, zero)
 
         def add_group(at: Binding, state: State) -> State:
-            sums, places = (
-                iter(group_sums(at, [b.constant(0, DType.I32, tile.lanes)] * len(pointers))),
-                iter(pointers),
-            )
+            sums = iter(group_sums(at, [b.constant(0, DType.I32, tile.lanes)] * len(pointers)))
+            places = iter(pointers)
             with b.fence():
-                by_column = None if factors.right_scale is None else across(factors.right_scale, at)
+                by_column = across(right_scale, at)
                 for place in row_places:
                     (scale,) = Point(context, {**at, self.row: place}).values([left_scale])
                     for number in range(tile.vectors):
                         total, pointer = b.apply("convert", next(sums), dtype=DType.F32), next(places)
-                        total = b.apply("mul", total, by_column[number]) if by_column else total
+                        total = b.apply("mul", total, by_column[number])
                         b.store(pointer, b.apply("fma", total, scale, b.load(pointer, tile.lanes)))
             return state
 
