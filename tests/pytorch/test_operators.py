@@ -138,6 +138,7 @@ def sampled(x, i, a):
         *functional.fractional_max_pool2d(image, 2, (3, 4), None, True, shifts[..., :2]),
         *functional.fractional_max_pool3d(volume, 2, (1, 2, 4), None, True, shifts[..., :3]),
         *(torch.histogram(x, 5, weight=x * x, density=True), torch.histogramdd(x.T[:, :2], [2, 3])),
+        torch.histogram(x, torch.tensor([0.5, -1, 0, 1, 0.8])),
         functional.embedding(i % 4, x.clone(), max_norm=2.5),
     ]
 

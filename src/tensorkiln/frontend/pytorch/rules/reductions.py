@@ -129,11 +129,10 @@ def _counts(points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, dens
     """`points` is [point, axis]. The last bin of each axis holds its upper edge too."""
     places, counts = {}, full(points.builder, [each.shape[0] - 1 for each in edges], 0, points.dtype)
     for axis, each in enumerate(edges):
-        x = points.take(1, axis)
-        at = search_sorted(each, x, is_right=True) - 1
-        places[axis] = where(
-            x.equal(each.take(0, counts.shape[axis])), size_as(at, counts.shape[axis] - 1), at
-        )
+        x, count = points.take(1, axis), counts.shape[axis]
+        at = search_sorted(each, x, is_right=True)
+        is_inside = (x >= each.take(0, 0)) & (x <= each.take(0, count))
+        places[axis] = where(is_inside, at.apply("min", size_as(at, count)) - 1, -1)
     weights = points.take(1, 0).like(1) if weight is None else weight.reshape(points.shape[:1])
     counts = scatter_at(counts, places, weights, Tensor.__add__)
     if density:
