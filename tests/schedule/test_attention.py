@@ -63,6 +63,12 @@ def test_open_lengths():
         assert_near(executable(*map(guarded, arrays))[0], exactly(causal, *arrays), roundings=32)
 
 
+def test_no_keys_give_zero():
+    executable = compiled(export(lambda q, k: jax.nn.softmax(q @ k[1:].T) @ k[1:], "n, 8", "m, 8"))
+    assert is_streamed(executable)
+    np.testing.assert_array_equal(executable(normal((3, 8)), normal((1, 8)))[0], np.zeros((3, 8)))
+
+
 def gradients(q, k, v):
     return jax.grad(lambda *xs: jnp.sin(causal(*xs)).sum(), (0, 1, 2))(q, k, v)
 
@@ -104,12 +110,12 @@ def test_a_mask_from_a_tensor(fill, is_added, queries):
         normal((500, 8)),
         normal((queries, 500)) > 0,
     )
-    mask[:, 300:], mask[0, :200] = False, False
+    mask[:, :100], mask[:, 300:], mask[0, :200] = False, False, False
     executable = compiled(lower(attend, q, k, v, mask))
     (wanted,) = executable(q, k, v, mask)
     assert_near(wanted, exactly(attend, q, k, v, mask))
-    # What lies past the last block that is needed is never read.
-    k[384:], v[384:] = np.nan, np.nan
+    # What lies outside the blocks that are needed is never read.
+    k[:96], v[:96], k[384:], v[384:] = np.nan, np.nan, np.nan, np.nan
     np.testing.assert_array_equal(executable(q, k, v, mask)[0], wanted)
     k, v, mask[1] = normal((500, 8), seed=1), normal((500, 8)), False
     np.testing.assert_allclose(executable(q, k, v, mask)[0], jax.jit(attend)(q, k, v, mask), atol=1e-5)

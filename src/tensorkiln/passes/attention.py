@@ -173,6 +173,9 @@ class Attention:
         known["add"] = b.apply("mul", total, factor)
         for is_divisor, at in self._factors:
             factor = b.apply("div" if is_divisor else "mul", factor, self._by_row(rewriter, at, known))
+        if bounds(keys)[0] <= 0:  # An empty product is zero, though the factor is then no number.
+            has_keys = b.apply("gt", b.size(keys, DType.I64), 0)
+            factor = b.apply("select", b.broadcast(has_keys, factor.shape, ()), factor, 0)
         sums = b.apply("mul", sums, b.broadcast(factor, sums.shape, range(factor.rank)))
         del labels[-2]
         return b.transpose(sums, list(map(labels.index, range(result.rank))))

@@ -1,6 +1,7 @@
 """Attend stages: a task takes a few rows through the keys, a block at a time, with an online softmax.
 
-A block that is masked for all of the task's rows is skipped.
+A block that is masked for all of the task's rows is skipped. Masked scores do count in a row that has no
+others, so a task with such a row starts again, and skips nothing.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from tensorkiln.ir.index import (
     substitute,
     unflatten,
 )
-from tensorkiln.ir.kernel import Kind, Stage, Store, load
+from tensorkiln.ir.kernel import Kind, Stage, Store, holds, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.opcodes import Combiner
@@ -129,8 +130,8 @@ class _FewRows:
         room = self._scratch(within.extent, within.value).access
         for x in (self.top, self.total, self.shift, self.decay, self.queries, self.sums):
             clear(self.context, x.access.buffer, 0, x.access.buffer.size)  # Idle lanes must not be subnormal.
-        least, lowest = (constant(x, DType.F32) for x in (-math.inf, _LEAST))
-        self._map([], _put(self.top, least), _put(self.shift, lowest))
+        least, lowest, zero = (constant(x, DType.F32) for x in (-math.inf, _LEAST, 0))
+        self._map([], _put(self.top, least))
         self._map(whole([self.depth]), _put(self.queries, self.given_queries))
 
         def stream(keys: Span) -> None:
@@ -141,23 +142,33 @@ class _FewRows:
             self._weigh(keys, scores)
             self._add_values(keys, scores)
 
-        def step(number: Index) -> None:
+        def step(attempt: Index, number: Index) -> None:
             keys = block_of(whole([self.key])[0], number, tuning.STREAMED_KEYS)
-            b.when(self._is_needed(keys), (), lambda: stream(keys))
+            is_needed = self._unless_all(self.is_masked, [keys], holds(attempt - 1))
+            b.when(is_needed, (), lambda: stream(keys))
 
-        b.loop(ceil_divide(self.key.extent, tuning.STREAMED_KEYS), step)
+        def sweep(attempt: Index) -> None:
+            self._map([], _put(self.top, least), _put(self.shift, lowest), _put(self.total, zero))
+            self._map(whole([self.width]), _put(self.sums, zero))
+            b.loop(ceil_divide(self.key.extent, tuning.STREAMED_KEYS), partial(step, attempt))
+
+        if self.is_masked.bits == 0:
+            sweep(0)
+        else:
+            is_done, never = self.top > MASKED_SCORE / 10, constant(False, DType.BOOL)
+            b.loop(2, lambda n: b.when(self._unless_all(is_done, [], never), (), lambda: sweep(n)))
         stores = with_results(self.stage.stores, [self.sums, self.total, self.top])
         for spans in (whole([self.width]), []):
             if own := [x for x in stores if (self.width in leaves(x.index)) == bool(spans)]:
                 self._map(spans, *own)
 
-    def _is_needed(self, keys: Span) -> Register | Index:
-        """A masked score adds nothing only to a row that has met an unmasked one."""
-        if self.is_masked.bits == 0:
+    def _unless_all(self, condition: Expr, spans: list[Span], anyway: Expr) -> Register | Index:
+        """Whether the condition fails somewhere in the rows and these spans, or else `anyway`."""
+        if condition.bits == 0:
             return 0
         flag, zero = load(self.context.scratch(DType.I32, 1), 0), constant(0, DType.I32)
-        is_idle = self.is_masked & (self.top > MASKED_SCORE / 10)
-        self._reduce("or", select(is_idle, zero, 1), zero, [], [*self.rows, keys], flag)
+        first = select(anyway, constant(1, DType.I32), zero)
+        self._reduce("or", select(condition, zero, 1), first, [], [*self.rows, *spans], flag)
         with self.context.b.fence():
             return Point(self.context, {}).values([flag.unequal(0)])[0]
 
