@@ -48,6 +48,7 @@ OPS = {
         ("gpu: f16* f16* i32 ->", "needs two like pointers and a bool"),
     ],
     "commit_copies": [("gpu: ->", VALID), ("->", OUTSIDE)],
+    "keep_order": [("gpu: ->", VALID), ("->", OUTSIDE)],
     loops.AwaitCopies(1): [("gpu: ->", VALID), ("->", OUTSIDE)],
     loops.LoadFragments(False): [
         (f"gpu: f16* -> {WORDS}", VALID),
@@ -57,6 +58,11 @@ OPS = {
         (f"gpu: {WORDS} ui32 ui32 {SUMS} -> {SUMS}", VALID),
         (f"gpu: {WORDS} {SUMS} -> {SUMS}", "has operands of the wrong types"),
         (f"gpu: {WORDS} ui32 ui32 f32 -> f32", "has an impossible number of sums"),
+    ],
+    loops.WaveProduct(DType.BF16): [
+        (f"gpu: {WORDS} {SUMS} -> {SUMS}", VALID),
+        (f"gpu: {WORDS} ui32 {SUMS} -> {SUMS}", "has operands of the wrong types"),
+        (f"gpu: {WORDS} f32 -> f32", "has an impossible number of sums"),
     ],
     loops.WarpProduct(DType.F64): [(f"gpu: {SUMS} -> {SUMS}", "multiplies a type that tensor cores lack")],
     loops.GroupProduct(DType.BF16, (False, True), 1): [

@@ -90,8 +90,15 @@ class GpuTarget:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Of the kind that we use."""
+        """NVIDIA's, of the kind that we use."""
         return self.platform == "cuda" and self.capability >= 80
+
+    @property
+    def matrix_unit(self) -> str | None:
+        """Which instructions for matrix products it has, whoever made it."""
+        if self.platform == "gpu-sim":
+            return "simulated" if self.warp_size == 64 else None
+        return "mma" if self.has_tensor_cores else _AMD_MATRIX_UNITS.get(self.processor)
 
     @property
     def has_warp_groups(self) -> bool:
@@ -100,6 +107,8 @@ class GpuTarget:
     @property
     def shared_bytes(self) -> int:
         """The most for one block, on every GPU that runs this target's kernels."""
+        if self.platform == "hip":
+            return 64 * 1024
         return (
             227 * 1024 if self.has_warp_groups else 99 * 1024 if self.has_tensor_cores else MOST_SHARED_BYTES
         )
@@ -126,6 +135,11 @@ _AMD_PROCESSORS: dict[str, tuple[int, tuple[str, ...]]] = {
     **{f"gfx{number}": (32, ("xnack",)) for number in (1010, 1011, 1012)},
     **{f"gfx{number}": (32, ()) for number in (1030, 1031, 1032, 1034, 1035, 1036)},
     **{f"gfx{number}": (32, ()) for number in (1100, 1101, 1102, 1103, 1150, 1151, 1200, 1201)},
+}
+_AMD_MATRIX_UNITS = {
+    **{"gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna4"},
+    **{name: "rdna3" for name in _AMD_PROCESSORS if name.startswith("gfx11")},
+    **{name: "rdna4" for name in _AMD_PROCESSORS if name.startswith("gfx12")},
 }
 # Within a family, the oldest comes first.
 GPU_TARGETS = {

@@ -20,6 +20,10 @@ class Dialect(ABC):
     def __init__(self, f: Function, name: str) -> None:
         self.f = f
         self.name = name
+        self.has_wave_products = False
+
+    def keep_order(self) -> None:  # noqa: B027
+        """Only a hint."""
 
     @abstractmethod
     def number(self, of: str) -> str:
@@ -98,13 +102,18 @@ class _Amd(_Hardware):
         self.f.intrinsic("amdgcn.s.barrier", "void")
         self.f.do('fence syncscope("workgroup") acquire')
 
+    def keep_order(self) -> None:
+        self.f.intrinsic("amdgcn.sched.barrier", "void", "i32 0")
+
     def exchange(self, x: Operand, lane: Operand) -> str:
         return self.f.intrinsic("amdgcn.ds.bpermute", "i32", f"i32 {self.f.let(f'shl {lane}, 2')}", x)
 
     def define(self, parameters: Sequence[tuple[str, str]], threads: int) -> None:
         unused = " ".join(f'"amdgpu-no-{name}"' for name in _AMD_UNUSED)
         sizes = f'"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true"'
-        self._define("protected amdgpu_kernel", parameters, f"{sizes} {unused}")
+        # Otherwise LLVM copies the sums to and from a second file of registers at each step.
+        waves = ' "amdgpu-waves-per-eu"="2" "amdgpu-agpr-alloc"="0"' * self.has_wave_products
+        self._define("protected amdgpu_kernel", parameters, f"{sizes} {unused}{waves}")
 
 
 class _Simulator(Dialect):

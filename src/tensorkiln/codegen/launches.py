@@ -32,6 +32,7 @@ from tensorkiln.ir.loops import (
     Shared,
     WarpOp,
     WarpProduct,
+    WaveProduct,
 )
 from tensorkiln.ir.opcodes import Combiner
 
@@ -184,6 +185,8 @@ class DeviceEmitter(Emitter):
                 return f.let(f"inttoptr {self.typed(operands[0])} to {self.type(results[0])}")
             case "barrier":
                 self.dialect.barrier()
+            case "keep_order":
+                self.dialect.keep_order()
             case Extern():
                 call_extern(f, op, list(map(self._as_in_c, operands)), self.dialect.thread_state)
             case "copy_async":
@@ -194,7 +197,7 @@ class DeviceEmitter(Emitter):
                 tensor_cores.commit_copies(f)
             case AwaitCopies():
                 tensor_cores.await_copies(f, op, self.gpu.has_warp_groups)
-            case LoadFragments() | WarpProduct() | GroupProduct() | AwaitProducts():
+            case LoadFragments() | WarpProduct() | WaveProduct() | GroupProduct() | AwaitProducts():
                 self.names.update(zip(results, self._together(op, operands), strict=True))
             case _:
                 return super()._instruction(instruction)
@@ -207,6 +210,9 @@ class DeviceEmitter(Emitter):
                 return tensor_cores.load_fragments(self.f, op, self.typed(registers[0]))
             case WarpProduct():
                 return tensor_cores.warp_product(self.f, op, operands)
+            case WaveProduct():
+                self.dialect.has_wave_products = True
+                return tensor_cores.wave_product(self.f, op, operands, self.gpu)
             case GroupProduct():
                 return tensor_cores.group_product(self.f, op, operands)
             case AwaitProducts():

@@ -23,6 +23,7 @@ For a GPU, the body is host code that only computes sizes and launches. These ar
     vector x...                  the vector of these scalars; in memory, one is aligned to its whole size
     copy_async to, from, flag    starts to copy 16 bytes to shared memory, or zeros unless the flag is set
     commit_copies                closes a group of this thread's copies
+    keep_order                   a hint: move no instruction across this point
     retype pointer               the same address, for elements of another type
     pointer address              the reverse of `address`, for device memory
 """
@@ -124,6 +125,13 @@ class LoadFragments:
 class WarpProduct:
     """Adds 32 bytes of terms to a warp's 16 x 8 sums. Operands: 4 u32 of the left, 2 of the right, 4 sums."""
 
+    dtype: DType  # The bits of an f32 are rounded to TF32.
+
+
+@dataclass(frozen=True, slots=True)
+class WaveProduct:
+    """Adds to the 16 x 16 sums of AMD's wave. Operands: u32 of the left, as many of the right, the sums."""
+
     dtype: DType
 
 
@@ -170,13 +178,13 @@ ValueOp: TypeAlias = (
     | Shared
 )
 EffectOp: TypeAlias = (
-    Literal["store", "scatter", "prefetch", "vacate", "barrier", "copy_async", "commit_copies"]
+    Literal["store", "scatter", "prefetch", "vacate", "barrier", "copy_async", "commit_copies", "keep_order"]
     | Extern
     | Atomic
     | AwaitCopies
 )
 # Whole warps take part in these, which stay where they are put.
-WarpOp: TypeAlias = LoadFragments | WarpProduct | GroupProduct | AwaitProducts
+WarpOp: TypeAlias = LoadFragments | WarpProduct | WaveProduct | GroupProduct | AwaitProducts
 ControlOp: TypeAlias = Literal["for", "tasks", "if"] | LaunchShape
 
 _NAMES: dict[type, str] = {Callee: "call", Extern: "invoke", LaunchShape: "launch"}

@@ -31,6 +31,7 @@ from tensorkiln.ir.loops import (
     ValueOp,
     WarpOp,
     WarpProduct,
+    WaveProduct,
     WordProduct,
 )
 from tensorkiln.ir.opcodes import Opcode, is_opcode
@@ -168,7 +169,7 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
         case "tasks":
             _verify_parallel(instruction, runner)
             _verify_signature(blocks[0], [_I64], [])
-        case "barrier" | "commit_copies" | AwaitCopies():
+        case "barrier" | "commit_copies" | "keep_order" | AwaitCopies():
             _count(instruction, 0)
             _verify_on_gpu(runner)
         case "exchange":
@@ -196,7 +197,7 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
                 is_alike and _type(operands[2]) == _Type(DType.BOOL), "needs two like pointers and a bool"
             )
             _verify_on_gpu(runner)
-        case LoadFragments() | WarpProduct() | GroupProduct() | AwaitProducts():
+        case LoadFragments() | WarpProduct() | WaveProduct() | GroupProduct() | AwaitProducts():
             _verify_tensor_op(op, instruction)
             _verify_on_gpu(runner)
         case Shuffle(picks):
@@ -330,10 +331,15 @@ def _verify_tensor_op(op: WarpOp, instruction: Instruction) -> None:
     if isinstance(op, AwaitProducts):
         require(operands == results, "changes the type of its sums")
         return
-    require(op.dtype in (DType.F16, DType.BF16, DType.I8), "multiplies a type that tensor cores lack")
-    total, is_warps = _Type(DType.F32 if op.dtype.is_float else DType.I32), isinstance(op, WarpProduct)
-    factors = [_Type(DType.U64)] * 2 * op.steps if isinstance(op, GroupProduct) else [word] * 6
-    require(len(results) in ([4] if is_warps else range(4, 129, 4)), "has an impossible number of sums")
+    total, dtypes = _Type(DType.F32 if op.dtype.is_float else DType.I32), [DType.F16, DType.BF16, DType.I8]
+    if isinstance(op, GroupProduct):
+        factors, most = [_Type(DType.U64)] * 2 * op.steps, 128
+    elif isinstance(op, WaveProduct):
+        factors, most = [word] * 2 * max((len(operands) - len(results)) // 2, 1), 8
+    else:
+        factors, most, dtypes = [word] * 6, 4, [*dtypes, DType.F32]
+    require(op.dtype in dtypes, "multiplies a type that tensor cores lack")
+    require(len(results) in range(4, most + 1, 4), "has an impossible number of sums")
     require(
         results == [total] * len(results) and operands == factors + results, "has operands of the wrong types"
     )

@@ -66,6 +66,15 @@ GROUP_TILES = (
     (128, 64, (8, 1), 4),
     (64, 64, (4, 1), 5),
 )
+# AMD's, by the size of a wave. With one slot, two blocks fit a multiprocessor and fill each other's waits.
+WAVE_TILES = {
+    size: tuple((*x, slots) for x in (largest, *smaller) for slots in (1, 2))
+    for size, largest, *smaller in (
+        (64, (128, 128, (2, 2)), (128, 64, (2, 2)), (64, 128, (2, 2)), (64, 64, (2, 2))),
+        (32, (128, 128, (4, 2)), (128, 64, (4, 2)), (64, 128, (2, 4)), (64, 64, (2, 2))),
+    )
+}
+AMD_SHARED_BYTES = 64 * 1024
 # For their cost model, for each multiprocessor: its shared memory; the sums that it takes a step further in a
 # cycle; the bytes that it copies, and the results that it finishes, in one; and a step's least overhead.
 MULTIPROCESSOR_SHARED_BYTES = 227 * 1024
@@ -80,6 +89,12 @@ STAGED_ITEMS = 8
 TRANSPOSED_BYTE_READERS = 512
 # Blocks take tiles in bands of this many rows of them, which then share operands in the cache.
 BAND_TILES = 8
+
+# Attention with so few rows for each set of keys takes low tiles. Blocks that share keys take at least so many.
+FEW_QUERIES = 16
+SHARED_KEYS = 256
+# A tile has at most so many columns.
+ATTENDED_COLUMNS = 128
 
 # A block sorts this many elements in shared memory, or several short lines that make up the least.
 SORT_TILE = 2048
