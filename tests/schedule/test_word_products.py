@@ -69,11 +69,44 @@ def test_constant_bytes_are_exact_at_any_number_of_rows(target, least, kind):
 def test_a_convolution_of_bytes_is_exact(target):
     x, kernel = integers((2, 9, 11, 36), "u1"), integers((3, 3, 18, 64), "i1")
     executable = compiled(
-        lower(lambda x: convolve(x.astype("i4"), kernel.astype("i4"), feature_group_count=2), x),
+        lower(lambda x: convolve(x.astype("i4"), jnp.asarray(kernel).astype("i4"), feature_group_count=2), x),
         targets=target,
     )
     wanted = jax.jit(lambda x: convolve(x, kernel.astype("f4"), feature_group_count=2))
+    assert words_in(executable)
     np.testing.assert_array_equal(executable(x)[0], wanted(x.astype("f4")))
+
+
+@pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "u1")])
+@pytest.mark.parametrize(
+    ("zero", "kernel_zero", "is_narrow"), [(100, 0, True), (0, 7, True), (None, 120, True), (300, 0, False)]
+)
+def test_zero_points_are_multiplied_out(left, right, zero, kernel_zero, is_narrow):
+    def centred(x, kernel, dtype):
+        x = x.astype("i2") - (x[0, 0, 0, 0].astype("i2") if zero is None else zero)
+        kernel = jnp.asarray(kernel).astype("i2").transpose(2, 3, 1, 0) - kernel_zero
+        return convolve(x.astype(dtype), kernel.astype(dtype))
+
+    x, kernel = integers((2, 5, 7, 18), left), integers((40, 18, 3, 3), right)
+    executable = compiled(lower(lambda x: centred(x, kernel, "i4"), x))
+    assert bool(words_in(executable)) == is_narrow
+    with jax.enable_x64():
+        np.testing.assert_array_equal(executable(x)[0], centred(x, kernel, "f8"))
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [("i1", "i4"), (BF16, "f4")])
+def test_a_transposed_weight_is_narrow_too(dtype, wide):
+    x, w = integers((5, 128), "i1").astype(dtype), integers((70, 128), "i1").astype(dtype)
+    source = lower(lambda x: jnp.matmul(x, jnp.asarray(w).T, preferred_element_type=wide), x)
+    executable = compiled(source, targets=["host", "aarch64-bf16"])
+    assert words_in(executable)
+    np.testing.assert_array_equal(executable(x)[0], widen(x) @ widen(w).T)
+
+
+def test_a_conversion_that_changes_values_is_kept():
+    x, w = integers((5, 128), "i1"), integers((128, 70), ml_dtypes.int4)
+    source = lower(lambda x: x.astype("i4") @ jnp.asarray(w).astype("u1").astype("i4"), x)
+    np.testing.assert_array_equal(compiled(source)(x)[0], x.astype(int) @ w.astype("i1").view("u1"))
 
 
 @runnable

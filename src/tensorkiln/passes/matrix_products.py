@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tensorkiln.base.dtypes import DType
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Type, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, Shape, product
+from tensorkiln.ir.scalar import from_bits
 from tensorkiln.passes.constants import is_widening, static
 
 PANEL_COLUMNS = 16  # Of words, a cache line.
@@ -93,10 +95,65 @@ def from_panels(b: GraphBuilder, x: Value, axis: int, columns: Index) -> Value:
     return b.slice(x, [0] * x.rank, (*before, columns, *after))
 
 
+class NarrowForm(NamedTuple):
+    """An operand as `views(source - zero)`, with its widenings left out. The views may pad with zeros."""
+
+    source: Value
+    views: tuple[Value, ...] = ()
+    zero: Value | None = None  # A scalar that the source's type can hold.
+
+    def viewed(self, b: GraphBuilder) -> Value:
+        """In the source's type, and with `zero` still in it."""
+        x = self.source
+        for view in self.views:
+            assert view.op is not None
+            fill = [b.convert(self.zero or view.operands[1], x.dtype)] if isinstance(view.op, g.Pad) else []
+            (x,) = b.emit(view.op, [x, *fill], [Type(x.dtype, view.shape)])
+        return x
+
+
+def narrow_form(x: Value) -> NarrowForm:
+    found, views, zero = NarrowForm(x), tuple[Value, ...](), None
+    while True:
+        is_padded = isinstance(x.op, g.Pad) and x.operands[1].op == g.Scalar(0) and zero is None
+        if is_padded or isinstance(x.op, g.Reshape | g.Transpose | g.Slice | g.Windows):
+            views = (x, *views)
+        elif zero is None and (subtracted := _zero_point(x)):
+            zero = subtracted
+        elif not _is_widened(x):
+            return found
+        elif zero is None or _is_byte_like(zero, x.operands[0].dtype):
+            found = NarrowForm(x.operands[0], views, zero)
+        x = x.operands[0]
+
+
 def unwidened(x: Value) -> Value:
-    """Also an integer that was converted to a wider one."""
-    is_extended = x.op == g.Elementwise("convert") and x.dtype.is_integer and x.operands[0].dtype.is_integer
-    return x.operands[0] if is_widening(x) or (is_extended and x.operands[0].dtype.bits < x.dtype.bits) else x
+    """The same numbers, before any conversion to a wider float or integer."""
+    return x.operands[0] if _is_widened(x) else x
+
+
+def _is_widened(x: Value) -> bool:
+    if x.op != g.Elementwise("convert"):
+        return False
+    old, new = x.operands[0].dtype, x.dtype
+    if old.is_integer and new.is_integer:
+        return new.limits[0] <= old.limits[0] and old.limits[1] <= new.limits[1]
+    return old.is_float and new.is_float and is_widening(x)
+
+
+def _zero_point(x: Value) -> Value | None:
+    """The scalar that is subtracted, in a type that holds any difference of bytes."""
+    is_difference = x.op == g.Elementwise("sub") and x.dtype in (DType.I16, DType.I32)
+    return x.operands[1].operands[0] if is_difference and x.operands[1].op == g.Broadcast(()) else None
+
+
+def _is_byte_like(zero: Value, dtype: DType) -> bool:
+    """Whether that is a type of bytes which holds the scalar."""
+    if dtype.bits != 8:
+        return False
+    if isinstance(zero.op, g.Scalar):
+        return dtype.limits[0] <= from_bits(zero.op.bits, zero.dtype) <= dtype.limits[1]
+    return _is_widened(zero) and zero.operands[0].dtype is dtype
 
 
 def along(b: GraphBuilder, x: Value, axis: int, function: Callable[[Value], Sequence[Value]]) -> list[Value]:

@@ -29,7 +29,7 @@ from tensorkiln.passes.matrix_products import (
     in_panels,
     inverse,
     matrix_product,
-    unwidened,
+    narrow_form,
 )
 from tensorkiln.passes.rewriting import Rewriter
 from tensorkiln.passes.weights import Weight, WeightStore, weight_behind
@@ -86,21 +86,23 @@ class Narrower:
         """A function of the matrix, in panels."""
 
         def packed(b: GraphBuilder, x: Value) -> list[Value]:
+            x = x if operand.dtype.is_float else b.convert(x, operand.dtype)  # That may change its values.
             return [b.stored(in_panels(b, y, len(found.batch))) for y in pack(b, found.as_matrix(b, x))]
 
-        if weight := weight_behind(unwidened(found.node.operands[found.side])):
+        if weight := weight_behind(operand):
             return self._store.derive(b, self._set_up, weight, (purpose, _layout(found, weight)), packed)
-        return packed(b, unwidened(operand))
+        return packed(b, operand)
 
     def _in_words(self, b: GraphBuilder, found: MatrixProduct, operands: list[Value]) -> Value | None:
-        rows, matrix = (unwidened(operands[side]) for side in (1 - found.side, found.side))
+        forms = [narrow_form(operands[side]) for side in (1 - found.side, found.side)]
+        rows, matrix = (form.viewed(b) for form in forms)
         dtype, length = found.node.results[0].dtype, found.shape[-1]
-        is_weight = weight_behind(unwidened(found.node.operands[found.side])) is not None
+        is_weight = weight_behind(matrix) is not None
         if dtype not in _LEAST_ROWS or not (is_weight or estimate(found.rows) >= _LEAST_ROWS[dtype]):
             return None
         axis = found.row_labels.index(found.summed[-1])
         if dtype is DType.I32 and all(x.dtype.is_integer and x.dtype.bits <= 8 for x in (rows, matrix)):
-            return self._exact(b, found, rows, matrix, axis)
+            return self._exact(b, found, rows, matrix, axis, [form.zero for form in forms])
         are_halves = self.precision.products == "bf16" or rows.dtype is matrix.dtype is DType.BF16
         if dtype is not DType.F32 or not (are_halves and self._family.multiplies_halves):
             return None
@@ -111,8 +113,16 @@ class Narrower:
         left = along(b, rows, axis, lambda x: list(map(partial(_ungrouped, b), pack(b, x))))
         return _word_dot(b, found, Words.HALVES, left, self._derive(b, found, Words.HALVES, matrix, pack))
 
-    def _exact(self, b: GraphBuilder, found: MatrixProduct, rows: Value, matrix: Value, axis: int) -> Value:
-        """An unsigned byte is 128 more than the signed one that is multiplied. Sums make up for that."""
+    def _exact(
+        self,
+        b: GraphBuilder,
+        found: MatrixProduct,
+        rows: Value,
+        matrix: Value,
+        axis: int,
+        zeros: list[Value | None],
+    ) -> Value:
+        """Signed bytes are multiplied. Sums make up for zero points, and for the 128 of unsigned ones."""
         size = found.shape[-1] + -found.shape[-1] % 4
         is_left_raised, is_right_raised = rows.dtype is DType.U8, matrix.dtype is DType.U8
 
@@ -128,20 +138,29 @@ class Narrower:
 
         def pack_rows(x: Value) -> list[Value]:
             packed = flipped(b, x, is_left_raised)
-            return [_ungrouped(b, packed), b.apply("mul", words.sums_of_bytes(b, packed), -Words.BYTES.zero)]
+            sums = words.sums_of_bytes(b, packed)
+            return [_ungrouped(b, packed), b.apply("mul", sums, -Words.BYTES.zero), sums]
 
         right, column_sums = self._derive(b, found, Words.BYTES, matrix, pack)
-        left = along(b, rows, axis, pack_rows)
+        *left, row_sums = along(b, rows, axis, pack_rows)
         kind = Words.BOUNDED_BYTES if _has_no_zero_code(right, found) else Words.BYTES
         result = _word_dot(b, found, kind, left, [right])
-        if is_left_raised:
-            result = b.apply("add", result, b.apply("mul", _by_column(b, found, column_sums), 128))
-        if is_right_raised:
+        left_zero, right_zero = (b.convert(x, DType.I32) if x else b.full((), 0, DType.I32) for x in zeros)
+
+        def plus(total: Value, factor: Value, x: Value) -> Value:
+            return b.apply("add", total, b.apply("mul", x, b.broadcast(factor, x.shape, ())))
+
+        if is_left_raised or zeros[0]:
+            sums, count = _by_column(b, found, column_sums), math.prod(found.shape[len(found.batch) + 1 :])
+            sums = plus(sums, right_zero, b.full(sums.shape, -count, DType.I32)) if zeros[1] else sums
+            result = plus(result, b.apply("sub", 128 * is_left_raised, left_zero), sums)
+        if is_right_raised or zeros[1]:
             kept = [label for label in found.row_labels if label not in found.summed]
-            offsets = b.transpose(left[1], list(map(found.row_labels.index, (*kept, *found.summed))))
+            sums = b.transpose(row_sums, list(map(found.row_labels.index, (*kept, *found.summed))))
             for _ in found.summed:
-                offsets = words.fold_last(b, offsets, "add")
-            result = b.apply("sub", result, b.broadcast(offsets, result.shape, kept))
+                sums = words.fold_last(b, sums, "add")
+            sums = b.broadcast(sums, result.shape, kept)
+            result = plus(result, b.apply("sub", 128 * is_right_raised, right_zero), sums)
         return result
 
     def _codes(self, b: GraphBuilder, found: MatrixProduct, weight: Weight) -> tuple[Words, int, list[Value]]:
@@ -156,7 +175,7 @@ class Narrower:
             quantize = words.quantize_to_nibbles if is_nibbles else words.quantize_to_bytes
             return quantize(b, words.in_groups(b, b.convert(x, DType.F32), size))
 
-        return kind, size, self._derive(b, found, kind, weight.root, pack)
+        return kind, size, self._derive(b, found, kind, found.node.operands[found.side], pack)
 
     def _quantized(
         self, b: GraphBuilder, found: MatrixProduct, weight: Weight, operands: list[Value]
@@ -171,9 +190,8 @@ class Narrower:
             packed, scale = words.quantize_activations(b, words.in_groups(b, b.convert(x, DType.F32), size))
             return [_ungrouped(b, packed), b.apply("mul", words.sums_of_bytes(b, packed), -kind.zero), scale]
 
-        left = along(
-            b, unwidened(operands[1 - found.side]), found.row_labels.index(found.summed[-1]), pack_rows
-        )
+        rows = narrow_form(operands[1 - found.side]).viewed(b)
+        left = along(b, rows, found.row_labels.index(found.summed[-1]), pack_rows)
         return _word_dot(b, found, kind, left, [codes, scales])
 
     def _rows_of(self, b: GraphBuilder, found: MatrixProduct, weight: Weight, rows: Value) -> Value:
