@@ -31,14 +31,16 @@ import tensorkiln as tk  # noqa: E402
 from benchmarks import lowering, workloads  # noqa: E402
 from benchmarks.workloads import large  # noqa: E402
 from scripts.gpu_check import decoder, digests, matches  # noqa: E402
+from scripts.gpu_check_candidates import write_candidates  # noqa: E402
 from scripts.gpu_check_sweeps import SWEEPS  # noqa: E402
+from tensorkiln.base.targets import GpuTarget  # noqa: E402
 from tensorkiln.pipeline.selection import select_targets  # noqa: E402
 from tensorkiln.runtime.cpu import host_target  # noqa: E402
 from tests.fuzz import generator, thresholds  # noqa: E402
 
-TARGETS = "sm_80,sm_90,compute_90,gfx942"
+TARGETS = "sm_90a,sm_80,sm_90,compute_90,gfx942"
 REFERENCE = "aarch64" if platform.machine() == "aarch64" else "x86-64-v3"  # They have the GPUs' formulas.
-MOST_BYTES = 60_000_000
+MOST_BYTES = 54_000_000  # With the tree, under 60 MB.
 PERIOD = 2053  # A prime, so that the rows of a repeated input differ.
 KEPT_WHOLE = ("cholesky/",)  # Their inputs have a structure that repeating would break.
 SOURCES = ("scripts/gpu_check", "benchmarks", "examples/sentence_embedding", "tests/fuzz", "tests/support")
@@ -59,10 +61,11 @@ def write_benchmark(name, build, folder):
         starts = [array.ravel()[: None if name.startswith(KEPT_WHOLE) else PERIOD] for array in arrays]
         program = replace(program, arguments=structure.unflatten(map(np.resize, starts, shapes)))
         np.savez_compressed(folder / "inputs.npz", *starts)
-        np.savez_compressed(
-            folder / "expected.npz", *map(digests.digest, lowering.evaluate_in_float64(program))
-        )
+        expected = lowering.evaluate_in_float64(replace(program, function=large.for_xla(program)))
+        np.savez_compressed(folder / "expected.npz", *map(digests.digest, expected))
     text, work = lowering.trace(program)
+    if "external_weights" in getattr(program, "options", {}):  # This text names the arguments.
+        text = jax.jit(program.function).lower(*program.arguments).as_text(debug_info=True)
     write_text(folder, text)
     return {
         "kind": "narrow" if is_narrow else "benchmark",
@@ -72,6 +75,7 @@ def write_benchmark(name, build, folder):
         "traffic": work.traffic,
         "operations": work.operations,
         "in_torch": bool(getattr(program, "in_torch", None)),
+        "options": getattr(program, "options", {}),
     }
 
 
@@ -96,10 +100,13 @@ def list_writers(seeds):
     )
 
 
-def compile_case(case, label, targets, bundle):
-    """The case under that label. A program that does not compile is kept, as a case that fails."""
+def compile_case(case, label, targets, bundle, most):
+    """The case under that label. A program that does not compile is kept, as a case that fails.
+
+    `most` limits the other candidates: those of each decision, and the kernels that have any.
+    """
     suffix, folder = label and f"@{label}", bundle / "cases" / case["folder"]
-    case = {key: value for key, value in case.items() if key != "failure"}
+    case = {key: value for key, value in case.items() if key not in ("failure", "candidates")}
     case |= {
         "name": case["source"] + suffix,
         "label": label,
@@ -109,7 +116,8 @@ def compile_case(case, label, targets, bundle):
     if case["kind"] == "module":
         source, options = decoder.sources(), decoder.OPTIONS
     else:
-        source, options = gzip.decompress((folder / "program.mlir.gz").read_bytes()).decode(), {}
+        source = gzip.decompress((folder / "program.mlir.gz").read_bytes()).decode()
+        options = case.get("options", {})
     is_lowered = case["kind"] == "random" and case["seed"] % 5 < 2  # As in the fuzzer.
     try:
         with ExitStack() as stack:
@@ -121,6 +129,11 @@ def compile_case(case, label, targets, bundle):
     except Exception as error:
         case["failure"], data = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", b""
     (folder / case["file"]).write_bytes(gzip.compress(data, 6))
+    (others := folder / f"candidates{suffix}.xz").unlink(missing_ok=True)
+    gpus = [x.name for x in select_targets(targets, host_target()).targets if isinstance(x, GpuTarget)]
+    if "traffic" in case and data and gpus and 0 not in most:
+        tuned = targets.split(",")[0] if targets.split(",")[0] in gpus else gpus[0]
+        case |= {"tuned": tuned, "candidates": write_candidates(others, source, tuned, options, *most)}
     return case | {"stamp": hashlib.sha256(data).hexdigest()[:16]}
 
 
@@ -146,7 +159,7 @@ def fill(bundle, writers, cases, options):
             folder.mkdir(parents=True, exist_ok=True)
         base = earlier[0] if earlier else {"source": name, "folder": folder.name} | write(folder)
         for label, targets in (labels or {x["label"]: x["targets"] for x in earlier} or {"": usual}).items():
-            case = compile_case(base, label, targets, bundle)
+            case = compile_case(base, label, targets, bundle, (options.candidates, options.kernels))
             cases[case["name"]] = case
         print(f"[{number}/{len(writers)}] {name}, {time.monotonic() - started:.1f} s", flush=True)
     (bundle / "cases.json").write_text(json.dumps(list(cases.values())))
@@ -179,6 +192,8 @@ def main():
         help=f"default: {TARGETS}. Each LABEL gives a further case, NAME@LABEL",
     )
     add("--random", type=int, default=40, metavar="COUNT", help="random programs; default: %(default)s")
+    add("--candidates", type=int, default=3, metavar="COUNT", help="for each decision; default: %(default)s")
+    add("--kernels", type=int, metavar="COUNT", help="only so many of each case's have them, the heaviest")
     add("--first-seed", type=int, default=0, help="of the random programs")
     add(
         "--update",
@@ -186,6 +201,8 @@ def main():
         help="keep the bundle's cases, and compile the chosen ones again or add them",
     )
     options = parser.parse_intermixed_args()
+    if min(options.candidates, options.kernels or 0) < 0:
+        parser.error("a count cannot be negative")
     output, options.target, cases = options.output, dict(options.target), {}
     seeds = range(options.first_seed, options.first_seed + options.random)
     if options.update:
@@ -211,7 +228,7 @@ def main():
         fill(bundle, writers, cases, options)
         size = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
         if size > MOST_BYTES:
-            sys.exit(f"the bundle would take {size / 1e6:.1f} MB: name fewer targets or cases")
+            sys.exit(f"the bundle would take {size / 1e6:.1f} MB: name fewer targets, cases or candidates")
         if output.exists():
             shutil.rmtree(output)
         bundle.rename(output)

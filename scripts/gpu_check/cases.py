@@ -1,7 +1,8 @@
 """Reads a case of the bundle: an entry of cases.json, and its folder."""
 
 import gzip
-from functools import cache
+import lzma
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -17,9 +18,31 @@ def read(case, name):
     return gzip.decompress((folder(case) / name).read_bytes())
 
 
+@lru_cache(1)
+def _candidates(path):
+    return lzma.decompress(path.read_bytes())
+
+
+def program(case):
+    if "span" in case:
+        return _candidates(folder(case) / case["file"])[slice(*case["span"])]
+    return read(case, case["file"])
+
+
+def _weight_names(case):
+    """A workload's external weights are its last arguments."""
+    return case.get("options", {}).get("external_weights", [])
+
+
 def load(case, device):
     weights = decoder.weights() if case["kind"] == "module" else None
-    return tk.load(read(case, case["file"]), device, threads=1, weights=weights)
+    if names := _weight_names(case):
+        weights = dict(zip(names, inputs(case)[-len(names) :], strict=True))
+    return tk.load(program(case), device, threads=1, weights=weights)
+
+
+def without_weights(case, arrays):
+    return arrays[: len(arrays) - len(_weight_names(case))]
 
 
 @cache

@@ -15,6 +15,7 @@ import sysconfig
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,6 +26,16 @@ from scripts.gpu_check.workers import TaskError, Worker, share_out
 
 # These also pass arrays to and from JAX and PyTorch.
 EXCHANGED = ("tanh/30011", "mlp_training/37x101", "matmul/1024")
+MANY_CANDIDATES = 24  # Such programs come last: they take long, and one kernel says little about their time.
+
+
+def candidates(case):
+    """Cases with this one's inputs and reference. The first is the default, for their one target."""
+    shared = {key: value for key, value in case.items() if key != "candidates"}
+    return [
+        shared | own | {"name": f"{case['name']}#{number}", "of": case["name"], "targets": case["tuned"]}
+        for number, own in enumerate(case.get("candidates", []))
+    ]
 
 
 def build_runtime():
@@ -99,7 +110,8 @@ class Visit:
         share_out(left, self.workers, check, self.deadline)
 
     def peers(self, case):
-        wanted = {"xla": not self.options.no_xla and find_spec("jax")}
+        is_comparable = "quantize" not in case.get("options", {})  # XLA would read the unquantised weights.
+        wanted = {"xla": is_comparable and not self.options.no_xla and find_spec("jax")}
         wanted["torch"] = (
             case.get("in_torch") and not self.options.no_torch and find_spec("torch") and find_spec("jax")
         )
@@ -147,6 +159,33 @@ class Visit:
                 if "seconds" in (row := self.results[case]):
                     print(report.line(row, self.results.facts.get("copy_bytes_per_second")), flush=True)
 
+    def try_candidates(self):
+        """In turns, so that a limit leaves some timed: each worker checks one case's, then times them."""
+
+        def is_left(case):
+            row = self.results[case]
+            is_untimed = row["status"] == "ok" and self.options.seconds and "seconds" not in row
+            return row["status"] == "not run" or is_untimed
+
+        def check(worker, group):
+            with suppress(TaskError):  # The attempts will report it.
+                if not worker.do("timing.fits", group[0], self.device):
+                    return
+            for case in group:
+                if self.results[case]["status"] == "not run" and time.monotonic() < self.deadline:
+                    self.attempt(worker, case, "values.check")
+            checked.extend((worker, case) for case in group if self.results[case]["status"] == "ok")
+
+        groups = [candidates(case) for case in self.cases if self.results[case]["status"] == "ok"]
+        groups = [group for group in groups if any(map(is_left, group))]
+        groups.sort(key=lambda group: len(group) > MANY_CANDIDATES)
+        for start in range(0, len(groups), len(self.workers)):
+            checked = []
+            share_out(groups[start : start + len(self.workers)], self.workers, check, self.deadline)
+            for worker, case in checked:
+                if is_left(case) and time.monotonic() < self.deadline:
+                    self.attempt(worker, case, "timing.ours", self.options.seconds)
+
     def measure_copy(self, case):
         try:
             self.results.facts["copy_bytes_per_second"] = self.workers[0].do(
@@ -169,6 +208,7 @@ def read_options():
     add("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="processes, but for timing")
     add("--no-xla", action="store_true", help="do not time XLA, or exchange arrays with JAX")
     add("--no-torch", action="store_true", help="do not time PyTorch, or exchange arrays with it")
+    add("--no-candidates", action="store_true", help="do not try the schedules that the compiler passed over")
     options = parser.parse_intermixed_args()
     cases = [
         x for x in json.loads((BUNDLE / "cases.json").read_text()) if matches(x["name"], options.patterns)
@@ -187,7 +227,8 @@ def main():
     try:
         facts = find_device(cases, workers[0], options.device)
         print(f"{facts['target']} on {facts['device']} ({facts['name']})", flush=True)
-        results = report.Results(options.output, cases, facts, options.resume)
+        others = [] if options.no_candidates else [x for case in cases for x in candidates(case)]
+        results = report.Results(options.output, cases + others, facts, options.resume)
         visit = Visit(options, cases, workers, results, started + options.limit)
         visit.check_values()
         rows = [results[case] for case in cases]
@@ -197,8 +238,12 @@ def main():
         )
         if options.seconds:
             visit.take_times()
-        print(f"\n{report.summary(rows, facts)}, in {time.monotonic() - started:.0f} s", flush=True)
+        if tried := [results[case] for case in others]:
+            print(f"Trying other candidates after {time.monotonic() - started:.0f} s", flush=True)
+            visit.try_candidates()
+            print(report.decisions(tried), flush=True)
+        print(f"\n{report.summary(rows, tried, facts)}, in {time.monotonic() - started:.0f} s", flush=True)
     finally:
         with ThreadPoolExecutor(len(workers)) as pool:
             pool.map(Worker.stop, workers)
-    sys.exit(any(row["status"] != "ok" for row in rows))
+    sys.exit(any(row["status"] != "ok" for row in rows) or any(row.get("problems") for row in tried))

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+import tensorkiln as tk
 from scripts.gpu_check import cases
 
 COPY_BYTES = 1 << 30  # Far more than any cache holds.
@@ -46,6 +47,14 @@ def describe(case, device):
     return {"device": exe.device, "target": exe.target, "name": gpu.name if gpu else "CPU"}
 
 
+def fits(case, device):
+    try:
+        cases.load(case, device)
+    except tk.LoadError:
+        return False
+    return True
+
+
 def copy_speed(case, device):
     """In bytes read and written each second."""
     exe = cases.load(case, device)
@@ -62,24 +71,27 @@ def copy_speed(case, device):
 def ours(case, device, seconds):
     exe, donated = cases.load(case, device), [argument for argument, _ in case["carried"]]
     call = (lambda *arrays: exe(*arrays, donate=donated)) if donated else exe
-    arrays = map(exe.to_device, cases.inputs(case))
+    arrays = map(exe.to_device, cases.without_weights(case, cases.inputs(case)))
     return {"seconds": seconds_per_call(call, arrays, case["carried"], _wait_for_ours, seconds)}
 
 
 def xla(case, device, seconds):
-    """Products of float32 keep their full precision, as ours do."""
+    """Products of float32 keep their full precision, as ours do, unless the case asks for less."""
     import jax
+
+    from benchmarks.workloads.large import for_xla
 
     name, inputs = case["source"], cases.inputs(case)
     with ExitStack() as settings:
         settings.enter_context(jax.enable_x64(any(array.dtype == np.float64 for array in inputs)))
-        if case["kind"] != "narrow":
+        is_narrow = case["kind"] == "narrow" and inputs[0].dtype != np.float32
+        if not is_narrow and "precision" not in case.get("options", {}):
             settings.enter_context(jax.default_matmul_precision("highest"))
         if name not in _jitted:
             program = cases.workload(name)
             structure = jax.tree.structure(program.arguments)
             _jitted[name] = jax.jit(
-                lambda *arrays: jax.tree.leaves(program.function(*structure.unflatten(arrays))),
+                lambda *arrays: jax.tree.leaves(for_xla(program)(*structure.unflatten(arrays))),
                 keep_unused=True,
                 donate_argnums=tuple(program.carried),
             )

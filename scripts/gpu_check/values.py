@@ -1,5 +1,6 @@
 """Judges a case's values, in the way of its kind. Each judge returns what is wrong, and perhaps an error."""
 
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -45,13 +46,13 @@ def _benchmark(case, device):
     return _verdict(case, max(_from_digests(case, results) for results in runs))
 
 
-def _narrow(case, device):
-    """Every element, against XLA's float64, which would take too long where the bundle is built."""
+@cache
+def _measure(name, tolerance):
+    """Compiled once for all of a workload's candidates."""
     import jax
     import jax.numpy as jnp
 
-    inputs, function = cases.inputs(case), cases.workload(case["source"]).function
-    (result,) = cases.run_over_poison(cases.load(case, device), inputs)
+    function = cases.workload(name).function
 
     def measure(found, *arrays):
         expected = function(*(x.astype(jnp.float64) for x in arrays))
@@ -59,10 +60,19 @@ def _narrow(case, device):
         errors = jnp.abs(found.astype(jnp.float64) - expected) / (jnp.abs(expected) + typical)
         errors = jnp.where(jnp.isnan(errors), jnp.inf, errors).ravel()
         worst = errors.argmax()
-        return errors[worst], (errors > case["tolerance"]).sum(), worst, expected.ravel()[worst]
+        return errors[worst], (errors > tolerance).sum(), worst, expected.ravel()[worst]
 
+    return jax.jit(measure)
+
+
+def _narrow(case, device):
+    """Every element, against XLA's float64, which would take too long where the bundle is built."""
+    import jax
+
+    inputs, measure = cases.inputs(case), _measure(case["source"], case["tolerance"])
+    (result,) = cases.run_over_poison(cases.load(case, device), cases.without_weights(case, inputs))
     with jax.enable_x64(True):
-        error, count, worst, wanted = (x.item() for x in jax.jit(measure)(result, *inputs))
+        error, count, worst, wanted = (x.item() for x in measure(result, *inputs))
     verdict, place = _verdict(case, error), list(map(int, np.unravel_index(worst, result.shape)))
     example = (
         f"in {count} of {result.size} elements: at {place}, {result.flat[worst]} instead of {wanted:.9g}"
