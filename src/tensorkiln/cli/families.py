@@ -14,10 +14,38 @@ def _program(arguments: str, result: str, *body: str) -> str:
     return "\n".join([f"func.func @main({arguments}) -> {result} {{", *body, f"return %y : {result}", "}"])
 
 
-def _product(dtype: str) -> str:
-    left, right, result = (f"tensor<{shape}x{dtype}>" for shape in ("136x264", "264x200", "136x200"))
+def _product(dtype: str, rows: int = 136) -> str:
+    left, right = f"tensor<{rows}x264x{dtype}>", f"tensor<264x200x{dtype}>"
+    result = f"tensor<{rows}x200x{'i32' if dtype == 'i8' else dtype}>"
     dot = f"stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : ({left}, {right}) -> {result}"
     return _program(f"%x: {left}, %w: {right}", result, f"%y = {dot}")
+
+
+def _attention(dtype: str) -> str:
+    operand, scores, rows = f"tensor<264x64x{dtype}>", "tensor<264x264xf32>", "tensor<264xf32>"
+
+    def along_rows(name: str, op: str, source: str, start: str) -> str:
+        reduce = f"stablehlo.reduce({source} init: {start}) applies stablehlo.{op} across dimensions = [1]"
+        spread = f"stablehlo.broadcast_in_dim {name}s, dims = [0] : ({rows}) -> {scores}"
+        return f"{name}s = {reduce} : ({scores}, tensor<f32>) -> {rows}\n{name} = {spread}"
+
+    shares, dot = f"tensor<264x264x{dtype}>", "stablehlo.dot_general"
+    return _program(
+        f"%q: {operand}, %k: {operand}, %v: {operand}",
+        operand,
+        _ZERO,
+        "%least = stablehlo.constant dense<0xFF800000> : tensor<f32>",
+        f"%scale = stablehlo.constant dense<0.03125> : {scores}",
+        f"%p = {dot} %q, %k, contracting_dims = [1] x [1] : ({operand}, {operand}) -> {scores}",
+        f"%s = stablehlo.multiply %p, %scale : {scores}",
+        along_rows("%top", "maximum", "%s", "%least"),
+        f"%d = stablehlo.subtract %s, %top : {scores}",
+        f"%e = stablehlo.exponential %d : {scores}",
+        along_rows("%total", "add", "%e", "%zero"),
+        f"%r = stablehlo.divide %e, %total : {scores}",
+        f"%w = stablehlo.convert %r : ({scores}) -> {shares}",
+        f"%y = {dot} %w, %v, contracting_dims = [1] x [0] : ({shares}, {operand}) -> {operand}",
+    )
 
 
 def _row_sums(name: str, operand: str) -> str:
@@ -37,6 +65,18 @@ FAMILIES = {
     "reduce": _program(f"%x: {_M}", "tensor<67xf32>", _ZERO, _row_sums("%y", "%x")),
     "f32 product": _product("f32"),
     "bf16 product": _product("bf16"),
+    "f16 product": _product("f16"),
+    "int8 product": _product("i8"),
+    "one-row product": _product("bf16", rows=1),
+    "convolution": _program(
+        "%x: tensor<2x11x13x32xbf16>, %w: tensor<3x3x32x40xbf16>",
+        "tensor<2x11x13x40xbf16>",
+        """%y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f],
+          window = {pad = [[1, 1], [1, 1]]} {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+          : (tensor<2x11x13x32xbf16>, tensor<3x3x32x40xbf16>) -> tensor<2x11x13x40xbf16>""",
+    ),
+    "f32 attention": _attention("f32"),
+    "bf16 attention": _attention("bf16"),
     "scan": _program(
         f"%x: {_M}",
         _M,

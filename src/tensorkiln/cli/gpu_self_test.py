@@ -18,6 +18,7 @@ from tensorkiln.runtime.cpu import host_target
 from tensorkiln.runtime.gpus import Gpu
 
 _TOLERANCE = 1e-5  # For the math functions. The inputs make every other sum exact.
+_LOOSER = {"bf16 attention": 2**-5}  # Its shares may be rounded at another point.
 
 
 def choose_targets(gpu: Gpu) -> list[str]:
@@ -49,7 +50,8 @@ def problems(gpu: Gpu, target: str) -> Iterator[str]:
                 yield "the families after that one were not run"
                 return
         else:
-            if problem := compare(found, _run(on_cpu, inputs), _TOLERANCE).problem:
+            tolerance = _LOOSER.get(family, _TOLERANCE)
+            if problem := compare(found, _run(on_cpu, inputs), tolerance).problem:
                 yield f"{family}: {problem}"
 
 
