@@ -134,6 +134,54 @@ def test_the_schedules_reach_the_instructions_that_they_are_meant_for(name, on_n
         assert re.search(instruction, listing(target, machine_code(name)[target], tmp_path))
 
 
+def narrow_product(equation, dtype, *shapes):
+    wide = np.int32 if dtype is np.int8 else np.float32
+    return partial(jnp.einsum, equation, preferred_element_type=wide), *(
+        array(*x, dtype=dtype) for x in shapes
+    )
+
+
+BF16 = ml_dtypes.bfloat16
+NARROW = {
+    "bf16": narrow_product("mk,kn->mn", BF16, (4096, 4096), (4096, 4096)),
+    "f16": narrow_product("km,nk->mn", np.float16, (4096, 4096), (4096, 4096)),
+    "bytes": narrow_product("mk,nk->mn", np.int8, (4096, 4096), (4096, 4096)),
+    "turned_bytes": narrow_product("bkm,bkn->bmn", np.int8, (256, 512, 256), (256, 512, 256)),
+    "misaligned": narrow_product("mk,kn->mn", BF16, (3001, 2003), (2003, 4099)),
+    "convolution": (convolve, array(32, 56, 56, 64, dtype=BF16), array(3, 3, 64, 128, dtype=BF16)),
+    "layer": (
+        lambda x, weights: jax.nn.gelu(x @ weights.astype(BF16)),
+        array(4096, 4096, dtype=BF16),
+        array(4096, 4096, dtype=np.int8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_products_reach_amds_matrix_units_with_no_spills(name, tmp_path):
+    for target, code in parts_of(compiled(lower(*NARROW[name]), targets="rocm")).items():
+        assert_no_spills(target, code, tmp_path)
+        if target != "gfx950":  # It is newer than the disassembler.
+            found = set(re.findall("v_mfma|v_wmma|v_accvgpr", listing(target, code, tmp_path)))
+            assert found == (set() if target == "gfx1030" else {"v_mfma" if "gfx9" in target else "v_wmma"})
+
+
+@pytest.mark.parametrize("name", ["bf16", "f16", "bytes"])
+def test_amd_multiplies_while_the_next_step_is_on_its_way(name, tmp_path):
+    for target, code in parts_of(compiled(lower(*NARROW[name]), targets=AMD)).items():
+        before_products = re.split("v_mfma|v_wmma", listing(target, code, tmp_path))[0]
+        step = before_products.rpartition("s_barrier")[2]
+        assert "global_load" in step
+        assert "vmcnt" not in step.partition("global_load")[2]
+
+
+@pytest.mark.parametrize("name", ["product", "convolution"])
+def test_tf32_reaches_tensor_cores_with_no_spills(name, tmp_path):
+    for target, code in parts_of(compiled(lower(*STREAMING[name]), targets=NVIDIA, precision="tf32")).items():
+        assert_no_spills(target, code, tmp_path)
+        assert "HMMA.1688.F32.TF32" in listing(target, code, tmp_path)
+
+
 def test_ptx_leaves_the_driver_no_freedom_to_round_otherwise():
     source = lower(
         lambda x, y: (x / y, jnp.sqrt(x), jnp.exp(x), x * y, jnp.log(y), lax.rsqrt(y)), array(99), array(99)

@@ -140,6 +140,57 @@ def test_operands_that_would_be_rounded_stay_off_tensor_cores(dtypes):
     assert "mma" not in on_ptx(source).ptx
 
 
+def as_tf32(x):
+    return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("equation", "sizes"),
+    [("mk,kn->mn", (64, 160, 64)), ("km,nk->mn", (64, 64, 128)), ("km,kn->mn", (33, 67, 19))],
+    ids=str,
+)
+def test_tf32_rounds_each_operand_to_nearest(target, equation, sizes):
+    arguments = operands(equation, dict(zip("mkn", sizes, strict=True)), np.float32)
+    for side in range(2):
+        x, y = (x * np.float32(1.0007 if n == side else 1) for n, x in enumerate(arguments))
+        program = on_ptx(lower(product(equation, np.float32), x, y), target, precision="tf32")
+        assert_same(program(x, y), [np.einsum(equation, as_tf32(x), as_tf32(y))])
+    if sizes[0] == 64:
+        counts = program.count(x, y)
+        assert (counts.bank_conflicts, counts.uncoalesced, "cp.async" in program.ptx) == (0, 0, True)
+
+
+def test_tf32_convolves_with_weights_and_an_epilogue():
+    x, weights, layouts = whole(2, 9, 7, 8), whole(3, 3, 8, 24), ("NHWC", "HWIO", "NHWC")
+    source = lower(
+        lambda x: jax.nn.relu(lax.conv_general_dilated(x, weights, (1, 1), "SAME", None, None, layouts)), x
+    )
+    program = on_ptx(source, precision="tf32")
+    assert "tf32" in program.ptx
+    assert_same(program(x), compiled(source)(x))
+
+
+@pytest.mark.parametrize(
+    ("type", "products", "is_rounded"), [("tf32", 1, True), ("tf32", 3, False), ("f32", 1, False)]
+)
+def test_a_program_may_ask_for_tf32_which_other_targets_ignore(type, products, is_rounded):
+    matrix = "tensor<64x64xf32>"
+    source = f"""func.func @main(%x: {matrix}, %y: {matrix}) -> {matrix} {{
+      %z = stablehlo.dot_general %x, %y, contracting_dims = [1] x [0], algorithm = <
+        lhs_precision_type = {type}, rhs_precision_type = {type}, accumulation_type = f32,
+        lhs_component_count = 1, rhs_component_count = 1, num_primitive_operations = {products},
+        allow_imprecise_accumulation = false> : ({matrix}, {matrix}) -> {matrix}
+      %turned = stablehlo.transpose %z, dims = [1, 0] : ({matrix}) -> {matrix}
+      return %turned : {matrix}
+    }}"""
+    x, y = whole(64, 64) * np.float32(1.0007), np.eye(64, dtype=np.float32)
+    assert_same(on_ptx(source)(x, y), [(as_tf32(x) if is_rounded else x).T])
+    assert_same(on_ptx(source, "compute_70", precision="tf32")(x, y), [x.T])
+    for target in ("host", "gpu-sim-wave64"):
+        assert_same(compiled(source, targets=[target], precision="tf32")(x, y), [x.T])
+
+
 def test_targets_that_launch_differently_get_variants_of_their_own():
     def variants(dtype):
         exe = compiled(

@@ -147,4 +147,5 @@ class _KernelWriter:
             commutative=isinstance(op, g.Reduce) and op.commutative,
             kept=op.kept if isinstance(op, g.Sort) else None,
             words=op.words if isinstance(op, g.WordDot) else None,
+            allows_tf32=isinstance(op, g.Dot) and op.allows_tf32,
         )

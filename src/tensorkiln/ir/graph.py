@@ -235,6 +235,7 @@ class Dot:
 
     left_labels: tuple[int, ...]
     right_labels: tuple[int, ...]
+    allows_tf32: bool = False  # Whether a target may round f32 operands to that.
 
 
 @dataclass(frozen=True)

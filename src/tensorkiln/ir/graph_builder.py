@@ -258,10 +258,12 @@ class GraphBuilder:
         right_labels: Sequence[int],
         rank: int,
         terms: Sequence[Value] = (),
+        *,
+        allows_tf32: bool = False,
     ) -> Value:
         """`rank` is the result's; see `Dot` for the labels, which must leave no number out."""
         sizes = dict(zip((*left_labels, *right_labels), (*left.shape, *right.shape), strict=True))
-        op = g.Dot(tuple(left_labels), tuple(right_labels))
+        op = g.Dot(tuple(left_labels), tuple(right_labels), allows_tf32)
         return self._one(op, [left, right, *terms], left.dtype, [sizes[label] for label in range(rank)])
 
     # Control flow

@@ -69,6 +69,7 @@ class Stage:
     commutative: bool = False
     kept: int | None = None  # A sort may store only so many of its first elements.
     words: Words | None = None  # If set, a contraction's inputs are the `WordFactors`.
+    allows_tf32: bool = False  # Whether a contraction may round f32 inputs to that.
 
     def store_expressions(self) -> list[Expr]:
         parts = (part for store in self.stores for part in (store.value, store.offset, store.condition))
@@ -208,7 +209,7 @@ def _node_text(node: Expr, operands: list[str]) -> str:
 
 def _stage_lines(stage: Stage) -> list[str]:
     order = " in any order" if stage.commutative else "" if stage.kept is None else f" keeping {stage.kept}"
-    order += f" of {stage.words}" if stage.words else ""
+    order += f" of {stage.words}" if stage.words else " allowing tf32" * stage.allows_tf32
     lines = [f"  {stage.kind}({', '.join(stage.axes)}) over({', '.join(stage.inner)}){order}"]
     names: dict[Expr | None, str] = {}
     known: dict[str, str] = {}  # Numbering by content makes the text blind to how nodes are shared.

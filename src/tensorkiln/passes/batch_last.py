@@ -138,5 +138,5 @@ def _turn(
                         b.stored(x) if is_fixed else x
                     )  # A product would read through the view.
                 labels.append(own)
-            return emit(g.Dot(*labels), operands)
+            return emit(g.Dot(labels[0], labels[1], op.allows_tf32), operands)
     return None

@@ -87,9 +87,8 @@ def orient_product(rewriter: Rewriter, node: Node, operands: list[Value]) -> lis
         [place[x] if x < product.rank else x for x in labels]
         for labels in (dot.left_labels, dot.right_labels)
     )
-    turned = rewriter.b.dot(
-        product.operands[0], product.operands[1], left, right, product.rank, product.operands[2:]
-    )
+    x, y, *terms = product.operands
+    turned = rewriter.b.dot(x, y, left, right, product.rank, terms, allows_tf32=dot.allows_tf32)
     return [rewriter.b.transpose(turned, [place[axis] for axis in node.op.order])]
 
 

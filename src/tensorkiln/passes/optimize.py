@@ -1,7 +1,9 @@
 """The graph passes, in order. Each rewrite also shares equal nodes, hoists invariants and drops dead code."""
 
+from dataclasses import replace
+
 from tensorkiln.base.options import Precision
-from tensorkiln.ir.graph import Dot, Graph
+from tensorkiln.ir.graph import Dot, Graph, Node, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.unpacking import unpacking_behind
 from tensorkiln.passes.attention import attention_at
@@ -19,7 +21,7 @@ from tensorkiln.passes.layout import orient_product
 from tensorkiln.passes.matrix_products import unwidened
 from tensorkiln.passes.multiply_add import fuse_multiply_add
 from tensorkiln.passes.narrow_products import Narrower
-from tensorkiln.passes.rewriting import Rule, rewrite
+from tensorkiln.passes.rewriting import Rewriter, Rule, rewrite
 from tensorkiln.passes.row_blocks import RowBlocks
 from tensorkiln.passes.simplifier import Simplifier
 from tensorkiln.passes.sparse_sums import add_in_place
@@ -45,8 +47,16 @@ def stream_attention(graph: Graph) -> Graph:
     return rewrite(graph, GraphBuilder(), blocks) if (blocks := RowBlocks(graph)) else graph
 
 
+def _allow_tf32(rewriter: Rewriter, node: Node, operands: list[Value]) -> list[Value] | None:
+    if not isinstance(node.op, Dot):
+        return None
+    return list(rewriter.b.emit(replace(node.op, allows_tf32=True), operands, [node.results[0].type]))
+
+
 def narrow(graph: Graph, narrower: Narrower) -> Graph:
     """Most programs have nothing narrow, and are not copied."""
+    if narrower.precision.products == "tf32":
+        graph = rewrite(graph, GraphBuilder(), _allow_tf32)
     operands = (x for node in graph.body.walk() if isinstance(node.op, Dot) for x in node.operands[:2])
     if narrower.precision == Precision() and not any(
         unwidened(x) is not x or unpacking_behind(x) for x in operands

@@ -30,8 +30,11 @@ def contract(
     right_labels: Sequence[int],
     rank: int,
     dtype: DType,
+    *,
+    allows_tf32: bool = False,
 ) -> Tensor:
-    return dot(*promote(left, right, dtype), left_labels, right_labels, rank).to(dtype)
+    left, right = promote(left, right, dtype)
+    return dot(left, right, left_labels, right_labels, rank, allows_tf32=allows_tf32).to(dtype)
 
 
 def matmul(left: Tensor, right: Tensor, dtype: DType) -> Tensor:

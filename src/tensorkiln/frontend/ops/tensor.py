@@ -324,11 +324,14 @@ def dot(
     right_labels: Sequence[int],
     rank: int,
     terms: Sequence[Tensor] = (),
+    *,
+    allows_tf32: bool = False,
 ) -> Tensor:
     def product(a: Tensor, b: Tensor) -> Tensor:
-        return Tensor(
-            a.builder, a.builder.dot(a.value, b.value, left_labels, right_labels, rank, flatten(terms))
+        value = a.builder.dot(
+            a.value, b.value, left_labels, right_labels, rank, flatten(terms), allows_tf32=allows_tf32
         )
+        return Tensor(a.builder, value)
 
     real = product(left.real, right.real)
     if left.is_complex and right.is_complex:

@@ -37,11 +37,20 @@ def _labels(
     ]
 
 
+def _asks_for_tf32(op: Instruction) -> bool:
+    """An algorithm of several TF32 products is meant to be about as accurate as f32."""
+    if (attribute := op.attribute("algorithm")) is None:
+        return False
+    x = stablehlo.DotAlgorithm(attribute)
+    counts = x.lhs_component_count, x.rhs_component_count, x.num_primitive_operations
+    return str(x.lhs_precision_type) == str(x.rhs_precision_type) == "tf32" and counts == (1, 1, 1)
+
+
 @RULES.add("dot_general")
 def dot_general(translator: Translator, op: Instruction, left: Tensor, right: Tensor) -> Tensor:
     numbers, rank = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers")), len(op.shape)
     left_labels, right_labels = _labels(numbers, left.rank, right.rank, rank)
-    return contract(left, right, left_labels, right_labels, rank, op.dtype)
+    return contract(left, right, left_labels, right_labels, rank, op.dtype, allows_tf32=_asks_for_tf32(op))
 
 
 @RULES.add("chlo.ragged_dot")

@@ -1,4 +1,4 @@
-"""Contract stages of f16, bf16 or int8 on tensor cores.
+"""Contract stages of f16, bf16, int8 or TF32 on tensor cores, and on AMD's matrix units.
 
 A block computes one tile, from a ring of slots in shared memory that copies fill some steps ahead. Each warp
 loads fragments and multiplies them; on Hopper, each group of four warps multiplies straight from the slots.
@@ -39,9 +39,16 @@ _PADDING = 8  # After each row of sums, which spreads a warp's eight rows over t
 
 
 def narrow_roles(context: Context, stage: Stage, roles: Roles) -> Roles | None:
-    """With operands of one type that tensor cores multiply, if those hold the very same values."""
+    """With operands of one type that tensor cores multiply. They round an f32 to TF32."""
+    if not context.target.matrix_unit or context.b.is_resident:
+        return None
+    may_round = stage.allows_tf32 and context.target.has_tensor_cores and roles.left.dtype is DType.F32
+    return _exactly_narrow(stage, roles) or (roles if may_round else None)
+
+
+def _exactly_narrow(stage: Stage, roles: Roles) -> Roles | None:
     operands, dtype = (roles.left, roles.right), roles.left.dtype
-    if not context.target.matrix_unit or context.b.is_resident or any(x.op != "convert" for x in operands):
+    if any(x.op != "convert" for x in operands):
         return None
     left, right = (x.operands[0] for x in operands)
     types = {left.dtype, right.dtype}
