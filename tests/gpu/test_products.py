@@ -106,8 +106,8 @@ def test_run_time_sizes():
         assert_same(exe(a, b), [a @ b])
 
 
-def test_the_softmax_of_attention_gets_a_team_for_each_line_of_scores():
+def test_the_softmax_of_scores_gets_a_team_for_each_line():
     q = normal((1, 8, 128, 16))
-    source = lower(lambda q, k, v: jax.nn.softmax(q @ k.swapaxes(-1, -2)) @ v, q, q, q)
+    source = lower(lambda q, k, v: jax.nn.softmax(q @ k.swapaxes(-1, -2)) ** 2 @ v, q, q, q)
     _, softmax, _ = instructions(source, "launch")
     assert softmax.operands[0].bits * softmax.op.threads >= 8 * 128 * 16

@@ -185,9 +185,9 @@ OPS = {
         ("f32[4,5] f32[3,5] -> f32[4,3]", VALID),
         ("f32[4,5] f32[3,5] -> f32[3,4]", "gives the wrong shape"),
     ],
-    g.Attend(8): [
-        ("f32[4,n] i1[4,n] f32[4,n,3] -> f32[4,3] f32[4] f32[4]", VALID),
-        ("f32[4,n] i1[4,n] f32[n,3] -> f32[4,3] f32[4] f32[4]", "needs scores, their mask and values"),
+    g.Attend(8, 1): [
+        ("f32[4,n] i1[4,n] f32[4,3,n] -> f32[4,3] f32[4,3] f32[4,3]", VALID),
+        ("f32[4,n] i1[4,n] f32[3,n] -> f32[4,3] f32[4,3] f32[4,3]", "needs scores, their mask and values"),
     ],
     MATMUL: [
         ("f32[4,n] f32[m,3] -> f32[4,3]", VALID),

@@ -16,8 +16,6 @@ class TargetFamily:
     products_share_rows: bool = False
     # Whether an elementwise program stores only its results, whatever that recomputes.
     in_one_pass: bool = False
-    # Whether attention is one `Attend`.
-    streams_attention: bool = False
     # Whether narrow products are taken as `WordDot`s.
     multiplies_words: bool = False
     # Whether that goes for bf16 too, which is so only if one of the targets has an instruction for it.
@@ -29,7 +27,6 @@ CPUS = TargetFamily(
     panel_bytes=64,
     unpacked_rows=56,
     products_share_rows=True,
-    streams_attention=True,
     multiplies_words=True,
 )
 GPUS = TargetFamily("gpu")

@@ -166,7 +166,7 @@ def _fits_stage(unit: Unit, stage: list[Unit], own: list[Read], in_loop: bool) -
     if unit.size != leader.size or sum(member.ops for member in stage) + unit.ops > policy.STAGE_OPS:
         return False
     if unit.space.kind is Kind.MAP and own:
-        return leader.space.kind in (Kind.MAP, Kind.REDUCE, Kind.CONTRACT) and all(
+        return leader.space.kind in (Kind.MAP, Kind.REDUCE, Kind.CONTRACT, Kind.ATTEND) and all(
             map(unit.reads_own_point, own)
         )
     if own or unit.space != leader.space or sum(len(x.node.results) for x in stage) >= policy.STAGE_STORES:

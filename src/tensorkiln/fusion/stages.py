@@ -30,8 +30,7 @@ class Domain:
 class Work:
     """What a node's stage does at one point. `results[i]` is stored at `position` of result i.
 
-    A stack has one result, with an element for each of its parts, at the places in `parts`. Results of
-    different shapes have theirs there too.
+    A stack has one result, with an element for each of its parts, at the places in `parts`.
     """
 
     position: Shape
@@ -55,7 +54,7 @@ def space_of(node: Node) -> Domain:
                 Kind.CONTRACT, shape, tuple(sizes[label] for label in sorted(sizes) if label >= len(shape))
             )
         case g.Attend(depth):
-            return Domain(Kind.ATTEND, shape[:-1], (node.operands[0].shape[-1], depth, shape[-1]))
+            return Domain(Kind.ATTEND, shape, (node.operands[0].shape[-1], depth))
         case g.WordDot(_, labels):
             *extents, words = node.operands[1].shape
             summed = (
@@ -108,12 +107,12 @@ def work_of(
                 is_counted = (term >= start) & (term < stop)
                 factors = [select(is_counted, x, 0) for x in factors]
             return Work(at, results, tuple(factors))
-        case g.Attend():
-            key, expander.term, column = inner
-            spots = (*at, key), (*at, key), (*at, key, column)
+        case g.Attend(_, axis):
+            key, expander.term = inner
+            spots = *[(*at[:axis], *at[axis + 1 :], key)] * 2, (*at, key)
             score, is_masked, value = map(expander.element, node.operands, spots)
             inputs = (*expander.factors, value, is_masked)
-            return Work(at, results, inputs, (), (score,), parts=((*at, column), at, at))
+            return Work(at, results, inputs, (), (score,))
         case g.WordDot(left, right, words):
             *labelled, word = (*at, *inner)
             rows, columns = ([labelled[label] for label in labels] for labels in (left, right))

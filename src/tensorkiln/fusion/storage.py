@@ -166,7 +166,7 @@ class _Chooser:
             elif isinstance(node.op, g.Attend) and number < 2:
                 pass  # Each score and each element of the mask is computed once.
             elif isinstance(node.op, _PRODUCTS):
-                self._require_behind_views(operand)
+                self._require_behind_views(operand, is_attended=isinstance(node.op, g.Attend))
             elif not self.reads_updated.get(operand, frozenset()).isdisjoint(targets):
                 self._require(operand)  # Reading the target while writing it would force a whole copy.
             elif isinstance(node.op, g.Scatter) and self._is_dear_one_by_one(node, operand):
@@ -184,7 +184,7 @@ class _Chooser:
         found = self.recomputation.get(operand)
         return is_single and found is not None and found.cost > policy.SCATTERED_COST
 
-    def _require_behind_views(self, value: Value) -> None:
+    def _require_behind_views(self, value: Value, *, is_attended: bool) -> None:
         """A product reads each element many times, so all that it may fuse is addressing and widening."""
         in_windows = False
         while True:
@@ -197,6 +197,8 @@ class _Chooser:
                 return
             if isinstance(op, g.Stored) or not (isinstance(op, (*_VIEWS, g.Broadcast)) or is_widening):
                 break
+            if is_attended and is_widening:  # Its broadcasts repeat nothing that a product would not.
+                self.never_stored.add(value)
             value = value.operands[0]
         if not isinstance(value.op, FREE):
             self._require(value)
@@ -221,7 +223,7 @@ class _Chooser:
         if isinstance(node.op, g.Gather):
             self._require(node.operands[0])
         for operand in node.operands if isinstance(node.op, g.Scores) else ():
-            self._require_behind_views(operand)
+            self._require_behind_views(operand, is_attended=True)
         is_stacked = value in self.stored and is_stack(node)
         operands = [part for part, _ in stacked_parts(node)] if is_stacked else node.operands
         reshapes = (0 if value in self.stored else self.reshapes[value]) + _regroups(value)

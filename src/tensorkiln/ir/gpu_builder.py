@@ -125,6 +125,10 @@ class GpuBuilder(LoopsBuilder):
         yield
         self._shared_bytes = before
 
+    def keep_shared(self) -> None:
+        """What is taken from now on lies beyond all that was borrowed."""
+        self._shared_bytes = self.most_shared_bytes
+
     def barrier(self) -> None:
         self.effect("barrier")
 

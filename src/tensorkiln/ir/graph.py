@@ -260,17 +260,19 @@ class Scores:
 
 
 MASKED_SCORE = -1e8  # A bias or a score this low is a mask.
+MOST_FEATURES = 512  # Of a head of attention, whose sums must stay in L1.
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Operands: scores [rows..., key], from one `Scores`; their mask; and values [rows..., key, width].
+    """Operands: scores, from one `Scores`; their mask; and values. It sums over their last axis, the keys.
 
     With `top` as a row's greatest score, and `powers` as `exp(score - max(top, least f32))`, the results are
     the sum of `powers * values`, the sum of `powers`, and `top`. Masked keys need not be read.
     """
 
     depth: int  # Of the sum in its `Scores`.
+    width_axis: int  # The values and the results have it, and the scores and the mask do not.
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Kind(StrEnum):
     MAP = "map"  # Stores; no results.
     REDUCE = "reduce"  # Combines the inputs over the inner axes, then stores.
     CONTRACT = "contract"  # Sums the product of its two inputs over the inner axes, then stores.
-    # As the Graph's `Attend`, over the keys, the depth and the width. The inputs are a score's two
+    # As the Graph's `Attend`, over the keys and the depth. The inputs are a score's two
     # factors, a value and the mask. The combiner gives the score from the sum of those products.
     ATTEND = "attend"
     SCAN = "scan"  # As REDUCE along one inner axis, but stores after every step.

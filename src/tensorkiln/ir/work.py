@@ -58,8 +58,10 @@ class _Counter:
         stored = outer if stage.kind in (Kind.REDUCE, Kind.CONTRACT, Kind.ATTEND) else everywhere
         self._add_values([*stage.inputs, *stage.store_expressions()], stored)
         if stage.kind is Kind.ATTEND:
-            keys, depth, width = (axis.extent for axis in stage.inner)
-            self.operations.append(_points(outer) * keys * 2 * (depth + width))
+            scored = {x for node in walk(stage.inputs[:2]) for index in node.indices for x in leaves(index)}
+            self.operations.append(
+                2 * (_points(everywhere & scored) + _points(outer) * stage.inner[0].extent)
+            )
         elif stage.words:
             terms = {Words.HALVES: 2, Words.NIBBLES: 8}.get(stage.words, 4)
             self.operations.append(_points(everywhere) * 2 * terms)

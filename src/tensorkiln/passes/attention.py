@@ -12,13 +12,12 @@ import numpy as np
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir import graph as g
-from tensorkiln.ir.graph import Node, Type, Value
+from tensorkiln.ir.graph import Graph, Node, Type, Value
 from tensorkiln.ir.index import Shape, Var, bounds, leaves
 from tensorkiln.ir.positions import source_position
-from tensorkiln.passes.rewriting import Rewriter
+from tensorkiln.passes.rewriting import Rewriter, count_uses
 
 _LEAST_KEYS = 48  # With fewer, one kernel of several stages holds all the scores in L1 anyway.
-_MOST_FEATURES = 512  # Of a head. Its sums must stay in L1.
 _MOST_STEPS = 12  # From the scores back to their product, and from a factor back to the maximum and the sum.
 _MOVES = (g.Reshape, g.Transpose, g.Slice)
 
@@ -99,6 +98,21 @@ class Attention:
         for each in (self._shift, *(factor for _, factor in self._factors)):
             self._check_by_row(each, _MOST_STEPS)
         _require("max" in self._statistics)
+        self.end_with(result)
+
+    def end_with(self, end: Value) -> bool:
+        """Whether the result can be made at once in this one's order of axes, and in its type."""
+        axes = [Var(f"end{n}", size).value for n, size in enumerate(end.shape)]
+        value, position, views = _traced(_At(end, tuple(axes)), is_rounded=end.dtype.is_float)
+        is_plain = all(isinstance(x.op, g.Transpose | g.Reshape) for x in views) and set(position) <= {
+            0,
+            *axes,
+        }
+        is_rounded_twice = end.op == g.Elementwise("convert") and end.operands[0].dtype is not DType.F32
+        if value.node is not self._node or not is_plain or is_rounded_twice:
+            return False
+        self._end, self._order = end, sorted(range(value.rank), key=lambda n: [0, *axes].index(position[n]))
+        return True
 
     def _products_behind(self, at: _At, steps: int) -> set[tuple[Value, Shape]]:
         value, position, _ = at
@@ -150,22 +164,22 @@ class Attention:
 
     def streamed(self, rewriter: Rewriter) -> Value:
         b, result = rewriter.b, self._node.results[0]
-        kept = [axis for axis in range(len(self._labels)) if axis != self._key_axis]
+        labels = [*self._order, result.rank]
+        in_order = [self._labels.index(label) for label in labels if label != self._width_label]
         scores, is_masked = self._copied(rewriter, self._scores.value)
         operands = []
         for x in (b.convert(scores, DType.F32), is_masked):
             for view in self._scores.views:
                 assert view.op is not None
                 (x,) = b.emit(view.op, [x], [Type(x.dtype, view.shape)])
-            operands.append(b.transpose(x, [*kept, self._key_axis]))
-        labels = [*(self._labels[axis] for axis in kept), self._labels[self._key_axis], self._width_label]
-        *rows, keys = operands[0].shape
-        width, values = result.shape[self._width_label], rewriter.new[self._node.operands[1 - self._side]]
-        operands.append(
-            b.broadcast(values, (*rows, keys, width), list(map(labels.index, self._value_labels)))
+            operands.append(b.transpose(x, in_order))
+        keys, values = self._key.extent, self._node.operands[1 - self._side]
+        shape = tuple(result.shape[label] for label in self._order)
+        spread = b.broadcast(
+            rewriter.new[values], (*shape, keys), list(map(labels.index, self._value_labels))
         )
-        types = [Type(DType.F32, (*rows, *more)) for more in ([width], [], [])]
-        sums, total, top = b.emit(g.Attend(self._depth), operands, types)
+        op = g.Attend(self._depth, labels.index(self._width_label))
+        sums, total, top = b.emit(op, [*operands, spread], [Type(DType.F32, shape)] * 3)
 
         known = {"max": top}
         own_shift = b.apply("max", top, float(np.finfo(np.float32).min))
@@ -176,9 +190,8 @@ class Attention:
         if bounds(keys)[0] <= 0:  # An empty product is zero, though the factor is then no number.
             has_keys = b.apply("gt", b.size(keys, DType.I64), 0)
             factor = b.apply("select", b.broadcast(has_keys, factor.shape, ()), factor, 0)
-        sums = b.apply("mul", sums, b.broadcast(factor, sums.shape, range(factor.rank)))
-        del labels[-2]
-        return b.transpose(sums, list(map(labels.index, range(result.rank))))
+        scaled = b.convert(b.apply("mul", sums, factor), self._end.dtype)
+        return b.reshape(b.stored(scaled), self._end.shape)  # Being stored, it is the epilogue.
 
     def _by_row(
         self, rewriter: Rewriter, at: _At, known: dict[str, Value], dtype: DType = DType.F32
@@ -227,13 +240,24 @@ class Attention:
 
 
 def _is_head(size: object) -> bool:
-    return isinstance(size, int) and 1 < size <= _MOST_FEATURES
+    return isinstance(size, int) and 1 < size <= g.MOST_FEATURES
 
 
-def attention_at(node: Node) -> Attention | None:
+def _attention_at(node: Node) -> Attention | None:
     for side in (0, 1) if isinstance(node.op, g.Dot) else ():
         try:
             return Attention(node, side)
         except _MismatchError:
             continue
     return None
+
+
+def find_attention(graph: Graph) -> dict[Node, Attention]:
+    """By the node that each replaces: its product, or the last that only transposes or rounds that."""
+    found = {node: attention for node in graph.body.walk() if (attention := _attention_at(node))}
+    uses = count_uses(graph) if found else {}
+    for node in graph.body.walk() if found else ():
+        earlier = node.operands[0].node if len(node.operands) == 1 else None
+        if earlier in found and uses[node.operands[0]] == 1 and found[earlier].end_with(node.results[0]):
+            found[node] = found.pop(earlier)
+    return found

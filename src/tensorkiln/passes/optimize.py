@@ -6,7 +6,7 @@ from tensorkiln.base.options import Precision
 from tensorkiln.ir.graph import Dot, Graph, Node, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.unpacking import unpacking_behind
-from tensorkiln.passes.attention import attention_at
+from tensorkiln.passes.attention import find_attention
 from tensorkiln.passes.batch_last import put_batches_last
 from tensorkiln.passes.coded_weights import lay_out_codes
 from tensorkiln.passes.combiners import free_the_order
@@ -18,7 +18,7 @@ from tensorkiln.passes.control_flow import (
     take_known_branch,
 )
 from tensorkiln.passes.layout import orient_product
-from tensorkiln.passes.matrix_products import unwidened
+from tensorkiln.passes.matrix_products import narrow_form
 from tensorkiln.passes.multiply_add import fuse_multiply_add
 from tensorkiln.passes.narrow_products import Narrower
 from tensorkiln.passes.rewriting import Rewriter, Rule, rewrite
@@ -42,7 +42,7 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
 
 
 def stream_attention(graph: Graph) -> Graph:
-    if found := {node: attention for node in graph.body.walk() if (attention := attention_at(node))}:
+    if found := find_attention(graph):
         graph = rewrite(graph, Simplifier(), lambda to, x, _: [found[x].streamed(to)] if x in found else None)
     return rewrite(graph, GraphBuilder(), blocks) if (blocks := RowBlocks(graph)) else graph
 
@@ -59,7 +59,7 @@ def narrow(graph: Graph, narrower: Narrower) -> Graph:
         graph = rewrite(graph, GraphBuilder(), _allow_tf32)
     operands = (x for node in graph.body.walk() if isinstance(node.op, Dot) for x in node.operands[:2])
     if narrower.precision == Precision() and not any(
-        unwidened(x) is not x or unpacking_behind(x) for x in operands
+        narrow_form(x).source is not x or unpacking_behind(x) for x in operands
     ):
         return graph
     return rewrite(graph, GraphBuilder(), narrower, lay_out_codes)

@@ -16,6 +16,15 @@ from tensorkiln.ir.graph_builder import GraphBuilder
 Rule: TypeAlias = Callable[["Rewriter", Node, list[Value]], Sequence[Value] | None]
 
 
+def count_uses(graph: Graph) -> Counter[Value]:
+    uses = Counter(graph.body.results)
+    for node in graph.body.walk():
+        uses.update(node.operands)
+        for region in node.regions:
+            uses.update(region.results)
+    return uses
+
+
 class Rewriter:
     def __init__(self, graph: Graph, builder: GraphBuilder, rules: Sequence[Rule]) -> None:
         self.b = builder
@@ -26,12 +35,7 @@ class Rewriter:
     @cached_property
     def uses(self) -> Counter[Value]:
         """In the old graph."""
-        uses = Counter(self._graph.body.results)
-        for node in self._graph.body.walk():
-            uses.update(node.operands)
-            for region in node.regions:
-                uses.update(region.results)
-        return uses
+        return count_uses(self._graph)
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
         """Copies an old region's nodes to where the builder stands."""

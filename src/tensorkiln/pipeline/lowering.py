@@ -105,7 +105,7 @@ def _finish(
             else program
             for program, (_, own) in zip(simplified, module.entries, strict=True)
         ]
-        bound = [map_graphs(x, stream_attention) for x in bound] if family.streams_attention else bound
+        bound = [map_graphs(x, stream_attention) for x in bound]
         narrower = Narrower(
             (graph for x in bound for graph in graphs_of(x)), family, precision, packed, set_up
         )

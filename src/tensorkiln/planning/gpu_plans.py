@@ -71,7 +71,8 @@ def _without_copies(steps: Sequence[Step[Place]]) -> Iterator[Step[Place]]:
 
 def _is_static(step: Step[Place], outermost: While[Place]) -> bool:
     if isinstance(step, Launch):
-        return not step.sizes and not step.kernel.externs
+        attends = any(stage.kind is Kind.ATTEND for stage in step.kernel.stages)
+        return not (step.sizes or step.kernel.externs or attends)
     if isinstance(step, While):
         is_brief = step.trips <= _MOST_TRIPS if isinstance(step.trips, int) else step is outermost
         return is_brief and all(_is_static(copy, outermost) for copy in step.exchanges)

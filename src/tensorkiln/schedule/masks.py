@@ -10,14 +10,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.externs import Callee
+from tensorkiln.ir.graph import MASKED_SCORE
 from tensorkiln.ir.index import Index, Var, bounds, leaves, stride_of
 from tensorkiln.ir.kernel import Kind, Stage, Store
 from tensorkiln.ir.opcodes import Comparison
-from tensorkiln.ir.scalar import Access, Argument, Buffer, Constant, Expr, Position, from_bits, walk
+from tensorkiln.ir.scalar import (
+    Access,
+    Argument,
+    Buffer,
+    Constant,
+    Expr,
+    Position,
+    constant,
+    from_bits,
+    rewrite,
+    select,
+    to_bits,
+    walk,
+)
 from tensorkiln.schedule.stages import common_mask, simple_op
 
 _OPPOSITES: dict[object, Comparison] = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+_MASKED_BITS = to_bits(MASKED_SCORE, DType.F32)
 
 
 class Limit(NamedTuple):
@@ -54,22 +70,22 @@ def _is_uniform(x: Expr) -> bool:
     return True
 
 
-def _terms(condition: Expr, truth: bool) -> list[Limit | None]:
-    """What must all hold for the condition to have that truth. None stands for what is not a limit."""
-    op, operands = condition.op, condition.operands
+def _terms(condition: Expr, truth: bool) -> list[Limit | Expr]:
+    """What must all hold for the condition to have that truth."""
+    op, operands, itself = condition.op, condition.operands, condition if truth else ~condition
     if op == "not":
         return _terms(operands[0], not truth)
     if op == ("and" if truth else "or"):
         return [term for operand in operands for term in _terms(operand, truth)]
-    if op == "select" and [x.bits for x in operands[1:]] == [1, 0]:
-        return _terms(operands[0], truth)
+    if op == "select" and [x.bits for x in operands[1:]] in ([1, 0], [0, 1]):
+        return _terms(operands[0], truth == operands[1].bits)
     if (
         not isinstance(op, str)
         or op not in _OPPOSITES
         or not operands[0].dtype.is_signed
         or operands[0].dtype.is_float
     ):
-        return [None]
+        return [itself]
     op = op if truth else _OPPOSITES[op]
     larger, smaller = operands if op in ("gt", "ge") else operands[::-1]
     high, low, gap = _position(larger), _position(smaller), int(op in ("gt", "lt"))
@@ -77,11 +93,36 @@ def _terms(condition: Expr, truth: bool) -> list[Limit | None]:
         return [Limit(high - low - gap)]
     if high is not None and _is_uniform(smaller):
         return [Limit(high - gap, smaller, -1)]
-    return [Limit(-low - gap, larger) if low is not None and _is_uniform(larger) else None]
+    return [Limit(-low - gap, larger) if low is not None and _is_uniform(larger) else itself]
 
 
 def _with(limits: Limits, condition: Expr, truth: bool) -> Limits:
-    return tuple(dict.fromkeys((*limits, *filter(None, _terms(condition, truth)))))
+    return tuple(dict.fromkeys((*limits, *(x for x in _terms(condition, truth) if isinstance(x, Limit)))))
+
+
+def where_unmasked(is_masked: Expr) -> list[Limit | Expr]:
+    """What holds at each of attention's scores that is not masked."""
+
+    def is_low(bias: Expr) -> Expr:
+        """So a choice between two numbers is a mask by that choice."""
+        if bias.op == "convert" and all(
+            x.dtype.is_float and x.dtype.bits >= 16 for x in (bias, *bias.operands)
+        ):
+            return is_low(bias.operands[0])
+        if bias.op == "select" and all(x.bits is not None for x in map(is_low, bias.operands[1:])):
+            return select(bias.operands[0], *map(is_low, bias.operands[1:]))
+        if bias.bits is None:
+            return bias.to(DType.F32) <= MASKED_SCORE
+        return constant(from_bits(bias.bits, bias.dtype) <= MASKED_SCORE, DType.BOOL)
+
+    def simplified(node: Expr) -> Expr:
+        is_test = (
+            node.op == "le" and node.operands[1].dtype is DType.F32 and node.operands[1].bits == _MASKED_BITS
+        )
+        return is_low(node.operands[0]) if is_test else node
+
+    simple = rewrite([is_masked], simplified)[is_masked]
+    return [] if simple.bits == 0 else _terms(simple, False)
 
 
 def _common(first: Limits | None, second: Limits | None) -> Limits | None:
@@ -136,7 +177,7 @@ def without_masked_terms(stage: Stage) -> tuple[Stage, Limits]:
     if condition is None or not all(_fill_is_idle(stage, number) for number in range(len(stage.inputs))):
         return stage, ()
     terms = _terms(condition, True)
-    limits = tuple(x for x in terms if x is not None and _is_exact(x, stage.inner))
+    limits = tuple(x for x in terms if isinstance(x, Limit) and _is_exact(x, stage.inner))
     if len(limits) < len(terms):
         return stage, ()
     return replace(stage, inputs=tuple(x.operands[1] for x in stage.inputs)), limits

@@ -9,7 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.ir.index import Atom, Index, Var, bounds, leaves, stride_of, substitute
+from tensorkiln.ir.graph import MOST_FEATURES
+from tensorkiln.ir.index import Atom, Index, Var, bounds, estimate, leaves, stride_of, substitute
 from tensorkiln.ir.kernel import Kernel, Kind, Stage, Store
 from tensorkiln.ir.opcodes import COMBINERS, Combiner
 from tensorkiln.ir.scalar import Argument, Expr, argument, constant, rewrite, select, walk
@@ -44,6 +45,32 @@ def factors_of(stage: Stage) -> Factors | None:
         return None
     left, right = stage.inputs if stage.axes[-1] in variables_of(stage.inputs[1:]) else stage.inputs[::-1]
     return Factors(left, right, variables_of([left]), variables_of([right]))
+
+
+class AttentionRoles(NamedTuple):
+    batch: list[Var]
+    rows: list[Var]  # They share their keys and values. The longest is last.
+    width: Var  # No score depends on it.
+    key: Var
+    depth: Var
+    queries: Expr
+    keys: Expr
+    values: Expr
+    is_masked: Expr
+
+
+def attention_roles(stage: Stage) -> AttentionRoles:
+    (first, second, values, is_masked), (key, depth) = stage.inputs, stage.inner
+    queries, keys = (second, first) if key in variables_of([first]) else (first, second)
+    in_scores, shared = (
+        variables_of([first, second, is_masked, *stage.combiner]),
+        variables_of([keys, values]),
+    )
+    widths = (x for x in stage.axes[::-1] if x not in in_scores and bounds(x.extent)[1] <= MOST_FEATURES)
+    width = next(widths, Var("width", 1))
+    rows = sorted((x for x in stage.axes if x not in (*shared, width)), key=lambda x: estimate(x.extent))
+    batch = [x for x in stage.axes if x not in (*rows, width)]
+    return AttentionRoles(batch, rows, width, key, depth, queries, keys, values, is_masked)
 
 
 def variables_of(roots: Sequence[Expr]) -> set[Atom]:

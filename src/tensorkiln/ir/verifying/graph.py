@@ -170,14 +170,11 @@ def verify_op(node: Node) -> None:
             _gives(node, _verify_fold(node, (axis,)))
         case g.Sort():
             _verify_sort(node, op)
-        case g.Attend():
+        case g.Attend(_, axis):
             _count(node, 3, 3)
-            (*rows, keys), width = operands[0].shape, result.shape[-1:]
-            wanted = [
-                Type(x, (*rows, keys, *more))
-                for x, more in ((DType.F32, ()), (DType.BOOL, ()), (DType.F32, width))
-            ]
-            wanted += [Type(DType.F32, (*rows, *more)) for more in (width, (), ())]
+            shape = (*result.shape, *operands[0].shape[-1:])
+            wanted = [Type(x, (*shape[:axis], *shape[axis + 1 :])) for x in (DType.F32, DType.BOOL)]
+            wanted += [Type(DType.F32, x) for x in (shape, *[result.shape] * 3)]
             require(_may_have([*operands, *node.results], wanted), "needs scores, their mask and values")
         case g.Dot() | g.Scores():
             _verify_dot(node, op)

@@ -116,7 +116,7 @@ def _verify_stage(stage: Stage, kernel: Kernel, symbols: set[Atom], readable: se
             results, combined, initials, stored_at = results[:1], (), (), outside
         case Kind.ATTEND:
             wanted = DType.F32, DType.F32, DType.F32, DType.BOOL
-            require(len(stage.inner) == 3 and results == wanted, "needs three factors and a mask")
+            require(len(stage.inner) == 2 and results == wanted, "needs three factors and a mask")
             results, combined, paired, initials = wanted[:3], wanted[:1], wanted[:1], ()
         case Kind.SCAN:
             require(len(stage.inner) <= 1, "scans several axes")  # An axis of size 1 is dropped.

@@ -19,9 +19,7 @@ from tensorkiln.ir.index import (
     Var,
     bounds,
     ceil_divide,
-    estimate,
     flatten,
-    leaves,
     minimum,
     product,
     stride_of,
@@ -39,7 +37,7 @@ from tensorkiln.schedule.cpu.nests import Span, block_of, nest, vector_loop, who
 from tensorkiln.schedule.cpu.operands import clear
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
-from tensorkiln.schedule.stages import variables_of, with_results
+from tensorkiln.schedule.stages import AttentionRoles, attention_roles, with_results
 
 _LEAST = float(np.finfo(np.float32).min)
 _NEGLIGIBLE = -75  # Beside the power of 0, those of less are nothing; and subnormal ones would be slow.
@@ -48,14 +46,10 @@ _Tile = Sequence[tuple[Binding, State]]  # Each line's place, and its vectors of
 
 
 def attend_in_parallel(context: Context, stage: Stage) -> None:
-    first, second, values, _ = stage.inputs
-    queries, keys = (second, first) if stage.inner[0] in variables_of([first]) else (first, second)
-    rows = sorted(
-        (x for x in stage.axes if x not in variables_of([keys, values])), key=lambda x: estimate(x.extent)
-    )
-    spare = rows[-1].extent - tuning.FEW_QUERIES - 1 if rows else -1
-    context.b.when(-1 - spare, (), lambda: _FewRows(context, stage, queries, keys, rows).run())
-    context.b.when(spare, (), lambda: _ManyRows(context, stage, queries, keys, rows).run())
+    roles = attention_roles(stage)
+    spare = roles.rows[-1].extent - tuning.FEW_QUERIES - 1 if roles.rows else -1
+    context.b.when(-1 - spare, (), lambda: _FewRows(context, stage, roles).run())
+    context.b.when(spare, (), lambda: _ManyRows(context, stage, roles).run())
 
 
 def _put(target: Expr, value: Expr) -> Store:
@@ -85,10 +79,10 @@ def _sum_of_each(b: LoopsBuilder, vectors: State) -> Register:
 class _FewRows:
     """The lanes go along the features or the keys. A few heads that share their keys go together."""
 
-    def __init__(self, context: Context, stage: Stage, queries: Expr, keys: Expr, rows: list[Var]) -> None:
+    def __init__(self, context: Context, stage: Stage, roles: AttentionRoles) -> None:
         self.context, self.stage = context, stage
-        self.given_queries, self.keys, (self.values, self.is_masked) = queries, keys, stage.inputs[2:]
-        self.key, self.depth, self.width = stage.inner
+        _, rows, self.width, self.key, self.depth = roles[:5]
+        self.given_queries, self.keys, self.values, self.is_masked = roles[5:]
         self.lanes = context.lanes_of(DType.F32)
         self.box = self._box(rows)
         self.height = math.prod(self.box.values())
@@ -103,7 +97,7 @@ class _FewRows:
         return row * count + number
 
     def run(self) -> None:
-        b, outer = self.context.b, [x for x in self.stage.axes if x not in self.box]
+        b, outer = self.context.b, [x for x in self.stage.axes if x not in (*self.box, self.width)]
         shape = [*(x.extent for x in outer), *(ceil_divide(x.extent, n) for x, n in self.box.items())]
 
         def task(number: Index) -> None:
@@ -112,7 +106,7 @@ class _FewRows:
             self.rows, self.at = [block_of(*each) for each in blocks], dict(zip(outer, digits, strict=False))
             self._task()
 
-        work = product(x.extent for x in (*self.stage.axes, self.key, self.depth)) // self.lanes
+        work = product(x.extent for x in (*outer, *self.box, self.key, self.depth)) // self.lanes
         (b.loop if bounds(work)[1] < tuning.PARALLEL_CYCLES else b.tasks)(product(shape), task)
 
     def _scratch(self, count: Index = 1, number: Index = 0) -> Expr:
@@ -158,9 +152,7 @@ class _FewRows:
             is_done, never = self.top > MASKED_SCORE / 10, constant(False, DType.BOOL)
             b.loop(2, lambda n: b.when(self._unless_all(is_done, [], never), (), lambda: sweep(n)))
         stores = with_results(self.stage.stores, [self.sums, self.total, self.top])
-        for spans in (whole([self.width]), []):
-            if own := [x for x in stores if (self.width in leaves(x.index)) == bool(spans)]:
-                self._map(spans, *own)
+        self._map(whole([self.width]), *stores)
 
     def _unless_all(self, condition: Expr, spans: list[Span], anyway: Expr) -> Register | Index:
         """Whether the condition fails somewhere in the rows and these spans, or else `anyway`."""

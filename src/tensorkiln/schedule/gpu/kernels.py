@@ -19,6 +19,7 @@ from tensorkiln.ir.resident import ResidentLoop
 from tensorkiln.ir.scalar import Access, Buffer, Holds, Position, walk
 from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.gpu import tuning
+from tensorkiln.schedule.gpu.attention import launch_attention
 from tensorkiln.schedule.gpu.contractions import find_roles, launch_contraction
 from tensorkiln.schedule.gpu.maps import launch_map
 from tensorkiln.schedule.gpu.points import Context, in_memory
@@ -69,7 +70,8 @@ def _has_small_indices(kernel: Kernel) -> bool:
     indices = [buffer.size for buffer in (*kernel.inputs, *kernel.outputs)]
     for stage in kernel.stages:
         outer, inner = size_of([*kernel.axes, *stage.axes]), size_of(stage.inner)
-        indices += [outer, inner] if stage.kind in (Kind.REDUCE, Kind.CONTRACT) else [outer * inner]
+        is_summed = stage.kind in (Kind.REDUCE, Kind.CONTRACT, Kind.ATTEND)
+        indices += [outer, inner] if is_summed else [outer * inner]
         indices += dict.fromkeys(stage.indices())
     sides = [
         x
@@ -194,6 +196,8 @@ def _launch_stage(context: Context, stage: Stage) -> None:
             launch_reduction(context, stage)
         case Kind.CONTRACT:
             launch_contraction(context, stage)
+        case Kind.ATTEND:
+            launch_attention(context, stage)
         case Kind.SCAN:
             launch_scan(context, stage)
         case Kind.SCATTER:

@@ -193,7 +193,7 @@ class StagedPanel(Panel):
 
         def load() -> State:
             if not is_plain:
-                return [b.vector(_packed(b, self._read(points), self._word))]
+                return [b.vector(packed(b, self._read(points), self._word))]
             (source,) = points.places(*self.operand.access[:2], next(iter(self.operand.operands), None))
             return [b.load(b.retyped(source.pointer, self._word), self._words)]
 
@@ -214,7 +214,7 @@ class StagedPanel(Panel):
         self.read(at, tile, step)(slot)
 
 
-def _packed(b: GpuBuilder, elements: State, word: DType) -> State:
+def packed(b: GpuBuilder, elements: State, word: DType) -> State:
     bits = elements[0].dtype.bits
     wide = [b.apply("convert", b.apply("bitcast", x, dtype=unsigned(bits)), dtype=word) for x in elements]
     moved = [b.apply("shift_left", x, b.constant(n * bits % word.bits, word)) for n, x in enumerate(wide)]

@@ -54,10 +54,14 @@ class RegisterTiling:
         return steps * max(step, tuning.MEMORY_CYCLES + step / 8)
 
     def compute(self, context: Context, stage: Stage, roles: Roles, tile: Tile) -> None:
-        left = _Slab(context, roles.left, roles.rows, tile.inner, self.rows)
-        right = _Slab(context, roles.right, roles.columns, tile.inner, self.columns)
-        part = _Part(context, left, right, tile.at, tile.down, tile.across)
-        part.finish(stage, part.sums(tile.first, tile.steps))
+        left = Slab(context, roles.left, roles.rows, tile.inner, self.rows)
+        right = Slab(context, roles.right, roles.columns, tile.inner, self.columns)
+        # A warp takes 4 by 8 of the square, so that it reads one line of banks from each slab.
+        thread = context.b.thread
+        part = Part(
+            context, left, right, thread // 64 * 4 + thread % 32 // 8, thread // 32 % 2 * 8 + thread % 8
+        )
+        part.finish(stage, tile, part.sums(tile.at, (tile.down, tile.across), (tile.first,) * 2, tile.steps))
 
 
 def register_tilings(roles: Roles) -> list[RegisterTiling]:
@@ -65,7 +69,7 @@ def register_tilings(roles: Roles) -> list[RegisterTiling]:
     return [RegisterTiling(*pair) for pair in all_pairs(sides, sides)]
 
 
-class _Slab:
+class Slab:
     """An operand's part in one step: `_DEPTH` terms, each a line of the tile's rows or columns."""
 
     def __init__(
@@ -133,27 +137,23 @@ class _Slab:
         return [b.load(b.address(pointer, place), self.width) for place in places]
 
 
-class _Part:
+class Part:
     """One thread's part of a block's tile."""
 
-    def __init__(
-        self, context: Context, left: _Slab, right: _Slab, at: Binding, down: Index, across: Index
-    ) -> None:
+    def __init__(self, context: Context, left: Slab, right: Slab, row: Index, column: Index) -> None:
         self.context = context
         self.left, self.right = left, right
-        self.at = at
-        self.down, self.across = down, across
-        # A warp takes 4 by 8 of the square, so that it reads one line of banks from each slab.
-        thread = context.b.thread
-        self.row, self.column = thread // 64 * 4 + thread % 32 // 8, thread // 32 % 2 * 8 + thread % 8
+        self.row, self.column = row, column
 
-    def sums(self, first: Index, steps: Index) -> State:
-        """Row after row, in vectors."""
+    def sums(
+        self, at: Binding, tiles: Sequence[Index], firsts: Sequence[Index], steps: Index, before: State = ()
+    ) -> State:
+        """Row after row, in vectors. Each slab has its own tile, and its own first step."""
         b, left, right = self.context.b, self.left, self.right
         zeros = [b.bits(0, left.operand.dtype, right.width)] * (left.share * right.share // right.width)
 
         def read(step: Index) -> State:
-            return [*left.read(self.at, self.down, step), *right.read(self.at, self.across, step)]
+            return [*left.read(at, tiles[0], firsts[0] + step), *right.read(at, tiles[1], firsts[1] + step)]
 
         def publish(slabs: State, half: Index) -> None:
             left.publish(slabs[: left.share], half)
@@ -161,15 +161,15 @@ class _Part:
             b.barrier()
 
         def step(number: Index, sums: State) -> State:
-            slabs, half = () if steps == 1 else read(first + number + 1), b.variable(b.index(number % 2), 2)
+            slabs, half = () if steps == 1 else read(number + 1), b.variable(b.index(number % 2), 2)
             unrolled = min(_DEPTH, power_of_two_below(tuning.PRODUCT_OPS // (left.share * right.share)))
             sums = b.fold(_DEPTH // unrolled, sums, partial(self._terms, half * _DEPTH, unrolled))
             if slabs:
                 publish(slabs, 1 - half)
             return sums
 
-        publish(read(first), 0)
-        return b.fold(steps, zeros, step)
+        publish(read(0), 0)
+        return b.fold(steps, before or zeros, step)
 
     def _terms(self, start: Index, count: int, trip: Index, sums: State) -> State:
         b = self.context.b
@@ -192,7 +192,7 @@ class _Part:
             ]
         return sums
 
-    def finish(self, stage: Stage, sums: State) -> None:
+    def finish(self, stage: Stage, tile: Tile, sums: State) -> None:
         """Each trip stores the first row and rotates the rest, so the epilogue's code is there once."""
         context, b, left, right = self.context, self.context.b, self.left, self.right
         rows = FlatAxes(left.own.axes)
@@ -200,11 +200,11 @@ class _Part:
         lanes, vectors = columns.lanes, right.share // right.width
 
         def one_row(number: Index, sums: State) -> State:
-            row = self.down * left.side + left.place(self.row, number)
-            at = {**self.at, **rows.bind(b, row)}
+            row = tile.down * left.side + left.place(self.row, number)
+            at = {**tile.at, **rows.bind(b, row)}
             results = [x for vector in sums[:vectors] for x in b.scalars(vector)]
             for start in range(0, right.share, lanes):
-                item = (self.across * right.side + right.place(self.column, start)) // lanes
+                item = (tile.across * right.side + right.place(self.column, start)) // lanes
                 points = Points(
                     context, {**at, **columns.bind(b, item)}, lanes, [results[start : start + lanes]]
                 )

@@ -90,7 +90,7 @@ TRANSPOSED_BYTE_READERS = 512
 # Blocks take tiles in bands of this many rows of them, which then share operands in the cache.
 BAND_TILES = 8
 
-# Attention with so few rows for each set of keys takes low tiles. Blocks that share keys take at least so many.
+# Attention with so few rows for its keys takes low tiles. Blocks that share keys each take at least so many.
 FEW_QUERIES = 16
 SHARED_KEYS = 256
 # A tile has at most so many columns.
