@@ -182,6 +182,29 @@ def test_tf32_reaches_tensor_cores_with_no_spills(name, tmp_path):
         assert "HMMA.1688.F32.TF32" in listing(target, code, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("queries", "depth", "dtype"),
+    [(2048, 64, BF16), (2048, 128, BF16), (1, 128, BF16), (2048, 128, np.float32)],
+)
+def test_attention_spills_nothing(queries, depth, dtype, tmp_path):
+    keys = array(1, 2048, 32, depth, dtype=dtype)
+    attend = partial(jax.nn.dot_product_attention, is_causal=queries > 1)
+    source = lower(attend, array(1, queries, 32, depth, dtype=dtype), keys, keys)
+    for target, code in parts_of(compiled(source, targets=[*NVIDIA, *AMD])).items():
+        assert_no_spills(target, code, tmp_path)
+        assert bool(re.search("HMMA|v_mfma|v_wmma", listing(target, code, tmp_path))) == (dtype != np.float32)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_few_rows_read_codes_128_bits_at_a_time(rows, quantize, tmp_path):
+    weight = np.ones((2048, 2048), np.float32)
+    exe = compiled(lower(lambda x: x @ weight, array(rows, 2048)), targets=[*NVIDIA, *AMD], quantize=quantize)
+    for target, code in parts_of(exe).items():
+        assert_no_spills(target, code, tmp_path)
+        assert re.search(r"LDG\.E\.128|global_load_(dwordx4|b128)", listing(target, code, tmp_path))
+
+
 def test_ptx_leaves_the_driver_no_freedom_to_round_otherwise():
     source = lower(
         lambda x, y: (x / y, jnp.sqrt(x), jnp.exp(x), x * y, jnp.log(y), lax.rsqrt(y)), array(99), array(99)

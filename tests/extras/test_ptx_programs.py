@@ -1,9 +1,12 @@
 """Whole programs give right values from the PTX that they compile to."""
 
+import re
 from functools import partial
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,7 +17,8 @@ from tests.fuzz.checking import check_seed
 from tests.models.test_encoder import HEADS, arguments, embed  # noqa: F401  One is a fixture.
 from tests.ptx.operands import UnknownPtxError
 from tests.ptx.running import on_ptx, ptx_gpus
-from tests.support.jax_programs import lower
+from tests.schedule.test_word_products import by_channel, by_group, integers
+from tests.support.jax_programs import assert_near, lower, normal, widen
 from tests.support.small_models import MODELS, assert_close, model
 
 TARGETS = ("compute_70", "compute_80", "compute_90", "sm_90a")
@@ -61,3 +65,22 @@ def test_what_runs_is_the_ptx_that_was_shipped(target):
     with pytest.raises(tk.RunError, match=r"traps, at line \d+ of k\w+: trap;"):
         run("ret;", "trap;")
     assert run("add.rn.f32", "mul.rn.f32") == [3, 12, 27]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("kind", ["int8", "int4", by_channel, by_group])
+def test_a_few_rows_read_packed_weights_once_in_whole_sectors(kind, rows):
+    x, weight, scales = normal((rows, 256)), normal((256, 1024)), abs(normal((4, 1024)))
+    if isinstance(kind, str):
+        source, options = lower(lambda x: x @ weight, x), {"quantize": kind}
+        wanted = tk.compile(source, "gpu-sim", cache=False, **options)(x)[0]
+        assert np.linalg.norm(wanted - x @ weight) < 0.1 * np.linalg.norm(wanted)
+    else:
+        codes, options = integers(weight.shape, "i1" if kind is by_channel else ml_dtypes.int4), {}
+        source = lower(lambda x: x @ kind(jnp, jnp.asarray(codes), jnp.asarray(scales)), x)
+        wanted = widen(x) @ kind(np, codes, scales)
+    program = on_ptx(source, **options)
+    assert_near(program(x)[0], wanted)
+    assert not re.search(r"cvt\.rn\.f32\.[su]", program.ptx)
+    loads = [site for site in program.count(x) if site.instruction.startswith("ld.global")]
+    assert all(site.excess <= site.requests for site in loads)  # Scales may take two vectors, from the cache.

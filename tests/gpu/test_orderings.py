@@ -29,8 +29,10 @@ def test_scans(shape, axis, target):
     assert_same(exe(x), [x.cumsum(axis), np.flip(np.maximum.accumulate(np.flip(x, axis), axis), axis)])
 
 
-def test_a_scan_with_any_other_combiner_runs_in_order():
-    check_against_cpu(lambda x: lax.cumlogsumexp(x, 1), normal((5, 100)), rtol=1e-6)
+@pytest.mark.parametrize(("shape", "axis"), [((5, 100), 1), ((20_001,), 0), ((700, 33), 0)])
+def test_a_scan_with_any_associative_combiner_is_shared(shape, axis):
+    source = check_against_cpu(lambda x: lax.cumlogsumexp(x, axis), normal(shape), rtol=1e-5)
+    assert instructions(source, "exchange") or len(instructions(source, "launch")) > 1
 
 
 @pytest.mark.parametrize(

@@ -55,11 +55,38 @@ def test_an_initial_value_counts_once():
     )
 
 
-def test_other_combiners_run_in_order():
+def test_a_combiner_that_is_not_associative_runs_in_order():
     def function(x):
         return [lax.reduce(x, np.int32(1), lambda a, b: a * 3 + b, [axis]) for axis in (0, 1)]
 
     check_against_cpu(function, whole(37, 200, dtype=np.int32))
+
+
+def compose(f, g):
+    return f[0] * g[0], f[1] * g[0] + g[1]
+
+
+@both_warps
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((40_003,), [0]), ((37, 200), [1]), ((300, 5), [0]), ((9, 3, 70), [0, 2])]
+)
+def test_an_associative_combiner_is_shared_in_order(shape, axes, target):
+    def function(scales, shifts):
+        return lax.reduce((2 * scales + 1, shifts), (np.int32(3), np.int32(5)), compose, axes)
+
+    source = check_against_cpu(
+        function, *(whole(*shape, dtype=np.int32, seed=n) for n in range(2)), target=target
+    )
+    assert instructions(source, "exchange", target)
+
+
+def test_an_associative_combiner_at_run_time_sizes():
+    def last_nonzero(x):
+        return lax.reduce(x, np.float32(7), lambda a, b: jnp.where(b != 0, b, a), [1])
+
+    exe = compiled(export(last_nonzero, "a, b"), targets=["gpu-sim"])
+    for x in (np.zeros((2, 1), "f"), whole(3, 9001, most=1) * np.arange(9001, dtype="f")):
+        assert_same(exe(x), [np.float32([[7, *row[row != 0]][-1] for row in x])])
 
 
 def test_pooling():

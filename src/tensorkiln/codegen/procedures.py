@@ -38,6 +38,7 @@ from tensorkiln.ir.loops import (
     Shuffle,
     Stack,
     WarpProduct,
+    WaveProduct,
     WordProduct,
 )
 from tensorkiln.ir.opcodes import Opcode, is_opcode
@@ -206,11 +207,13 @@ class Emitter:
                 | "retype"
                 | "copy_async"
                 | "commit_copies"
+                | "keep_order"
                 | Shared()
                 | Atomic()
                 | AwaitCopies()
                 | LoadFragments()
                 | WarpProduct()
+                | WaveProduct()
                 | GroupProduct()
                 | AwaitProducts()
             ):

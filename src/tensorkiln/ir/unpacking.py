@@ -20,7 +20,8 @@ def unpacking_behind(value: Value) -> set[Value]:
         x = waiting.pop()
         # What is small, such as a scale, may be computed in any way.
         is_small = 16 * estimate(x.size) <= estimate(value.size) and x.dtype.is_float and x.rank > 0
-        if is_small or not isinstance(x.op, (*_VIEWS, g.Elementwise)):
+        is_widened = x.op == g.Elementwise("convert") and x.operands[0].dtype.bits < x.dtype.bits
+        if (is_small and not is_widened) or not isinstance(x.op, (*_VIEWS, g.Elementwise)):
             sources.add(x)
         elif x not in found:
             found.add(x)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.index import Index, Var, bounds, ceil_divide, estimate
 from tensorkiln.ir.kernel import Stage, load
-from tensorkiln.ir.loops import AwaitCopies, Register
+from tensorkiln.ir.loops import AwaitCopies
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr, constant
 from tensorkiln.schedule.gpu import tuning
@@ -134,7 +135,7 @@ class _InRegisters(Products):
         context, b, roles, share = self.context, self.b, self.roles, self.tiling.height // _SIDE
         row, key = Var("row_in_tile", self.tiling.height), Var("key_in_step", KEYS)
         self.pitch, thread = KEYS + _DEPTH, (b.thread // _SIDE, b.thread % _SIDE)
-        self.powers = context.shared(DType.F32, row.extent * self.pitch)
+        self.powers = context.shared(DType.F32, self.tiling.height * self.pitch)
         with b.borrowing_shared():
             queries = Slab(context, roles.queries, roles.rows, [roles.depth], share)
             keys = Slab(context, roles.keys, [roles.key], [roles.depth], KEYS // _SIDE)
@@ -223,46 +224,56 @@ class _OnTensorCores(Products):
         return [(band * self.shape[0] + row, number * self.shape[1] + column) for row, column in self.cells]
 
     def _multiply(
-        self, lefts: Lines, panel: Panel, part: int, width: Index, sums: list[list[Register]]
-    ) -> None:
-        slot, part = divmod(part, self.layout.parts)
-        for number in range(min(bounds(ceil_divide(width, SIDE))[1], panel.side // SIDE)):
-            right = self.layout.load(panel, slot, number * SIDE, part, False)
-            for band, left in enumerate(lefts):
-                cells = self._square(band, number)
-                found = self.layout.multiply(self.b, self.dtype, left, right, [sums[i][j] for i, j in cells])
-                for (i, j), x in zip(cells, found, strict=True):
-                    sums[i][j] = x
+        self, lefts: Callable[[Index], Lines], panel: Panel, width: Index, parts: int, sums: Lines
+    ) -> Lines:
+        layout, length = self.layout, len(sums[0])
 
-    def _lefts(self, panel: Panel, part: int) -> Lines:
-        slot, part = divmod(part, self.layout.parts)
-        return [self.layout.load(panel, slot, top, part, True) for top in self.tops]
+        def add(part: Index, flat: State) -> State:
+            results, own = [list(line) for line in _in_runs(flat, length)], lefts(part)
+            for number in range(min(bounds(ceil_divide(width, SIDE))[1], panel.side // SIDE)):
+                right = layout.load(panel, part // layout.parts, number * SIDE, part % layout.parts, False)
+                for band, left in enumerate(own):
+                    cells = self._square(band, number)
+                    found = layout.multiply(
+                        self.b, self.dtype, left, right, [results[i][j] for i, j in cells]
+                    )
+                    for (i, j), x in zip(cells, found, strict=True):
+                        results[i][j] = x
+            return [x for line in results for x in line]
+
+        # Unrolled, the parts would spill AMD's registers.
+        flat = self.b.fold(
+            parts, [x for line in sums for x in line], add, unroll=parts if self.is_nvidia else 1
+        )
+        return _in_runs(flat, length)
+
+    def _lefts(self, panel: Panel, part: Index) -> Lines:
+        parts = self.layout.parts
+        return [self.layout.load(panel, part // parts, top, part % parts, True) for top in self.tops]
 
     def scores(self, step: Index, following: Index, has_following: Index) -> Lines:
         self._wait()
         self.value_panel.fill(self.at, self.across, step, 0)
-        sums = [[self.b.constant(0, DType.F32)] * len(self.keys) for _ in self.rows]
-        for part in range(bounds(ceil_divide(2 * self.roles.depth.extent, self.layout.part_bytes))[1]):
-            self._multiply(self._lefts(self.query_panel, part), self.key_panel, part, KEYS, sums)
+        zeros = [[self.b.constant(0, DType.F32)] * len(self.keys)] * len(self.rows)
+        parts = bounds(ceil_divide(2 * self.roles.depth.extent, self.layout.part_bytes))[1]
+        sums = self._multiply(partial(self._lefts, self.query_panel), self.key_panel, KEYS, parts, zeros)
         self._wait()
         self.b.when(has_following, (), lambda: self.begin(following))
         return sums
 
     def add_values(self, step: Index, powers: Lines, sums: Lines) -> Lines:
-        b, panel, results = self.b, self.power_panel, [list(line) for line in sums]
+        b, panel = self.b, self.power_panel
         halves = [[b.apply("convert", x, dtype=self.dtype) for x in line] for line in powers]
 
-        def as_left(band: int, part: int) -> State:
+        def in_registers(part: Index) -> Lines:
             """On NVIDIA's GPUs, a square of sums lies in the threads just as a left operand must."""
-            return packed(b, [halves[i][j] for i, j in self._square(band, part)], DType.U32)
+            squares = (self._square(band, bounds(part)[0]) for band in range(len(self.tops)))
+            return [packed(b, [halves[i][j] for i, j in cells], DType.U32) for cells in squares]
 
         if not self.is_nvidia:
             for row, line in zip(self.rows, halves, strict=True):
                 for key, x in zip(self.keys, line, strict=True):
                     b.store(panel.pointer(panel.place(0, row, key)), x)
             b.barrier()
-        for part in range(self.layout.parts):
-            bands = range(len(self.tops))
-            lefts = [as_left(band, part) for band in bands] if self.is_nvidia else self._lefts(panel, part)
-            self._multiply(lefts, self.value_panel, part, self.roles.width.extent, results)
-        return results
+        lefts = in_registers if self.is_nvidia else partial(self._lefts, panel)
+        return self._multiply(lefts, self.value_panel, self.roles.width.extent, self.layout.parts, sums)

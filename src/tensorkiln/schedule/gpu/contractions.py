@@ -10,6 +10,7 @@ from tensorkiln.ir.index import Index, Var, ceil_divide, estimate
 from tensorkiln.ir.kernel import Stage
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
+from tensorkiln.schedule.gpu.coded_products import as_unrolled_reduction, coded_product
 from tensorkiln.schedule.gpu.narrowing import busy_steps
 from tensorkiln.schedule.gpu.points import Context
 from tensorkiln.schedule.gpu.reductions import launch_reduction, split
@@ -59,6 +60,15 @@ def _costs(context: Context, stage: Stage, roles: Roles, tilings: Sequence[Tilin
 
 
 def launch_contraction(context: Context, stage: Stage) -> None:
+    if (coded := coded_product(stage)) is None:
+        _launch_product(context, stage)
+        return
+    spare = size_of(coded.rows) - tuning.FEW_ROWS - 1
+    context.b.when(-1 - spare, (), lambda: launch_reduction(context, as_unrolled_reduction(stage, coded)))
+    context.b.when(spare, (), lambda: _launch_product(context, stage))
+
+
+def _launch_product(context: Context, stage: Stage) -> None:
     wide = find_roles(stage)
     if wide is None:
         launch_reduction(context, as_reduction(stage))

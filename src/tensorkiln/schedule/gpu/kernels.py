@@ -20,6 +20,7 @@ from tensorkiln.ir.scalar import Access, Buffer, Holds, Position, walk
 from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.attention import launch_attention
+from tensorkiln.schedule.gpu.coded_products import coded_product
 from tensorkiln.schedule.gpu.contractions import find_roles, launch_contraction
 from tensorkiln.schedule.gpu.maps import launch_map
 from tensorkiln.schedule.gpu.points import Context, in_memory
@@ -179,7 +180,8 @@ def _needs_the_grid(rows: Rows, stage: Stage) -> bool:
     if stage.kind is not Kind.CONTRACT:
         return stage.kind not in (Kind.MAP, Kind.REDUCE)
     is_small = row_work(stage) * estimate(size_of(rows.axes)) <= tuning.ROW_WORK
-    return not is_small and find_roles(_over_all_rows(rows, stage)) is not None
+    whole = _over_all_rows(rows, stage)
+    return not is_small and (find_roles(whole) or coded_product(whole)) is not None
 
 
 def _is_large(rows: Rows, stage: Stage) -> bool:

@@ -1,19 +1,23 @@
 """Reduce stages. Several threads share an output, and combine their parts by shuffles and shared memory.
 
-Only a commutative reduction is shared: any other runs in order on one thread for each output.
+They take the elements of a commutative reduction in turn, and those of a monoid in runs. Any other
+reduction runs on one thread for each output.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from tensorkiln.ir.index import Index, Var, ceil_divide, estimate, flatten, minimum
+from tensorkiln.ir.gpu_builder import VECTOR_BYTES
+from tensorkiln.ir.index import Index, Var, ceil_divide, estimate, flatten, minimum, stride_of
 from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import argument
 from tensorkiln.schedule.gpu import tuning
-from tensorkiln.schedule.gpu.accesses import Accesses
+from tensorkiln.schedule.gpu.accesses import Accesses, Reference
+from tensorkiln.schedule.gpu.monoids import as_monoid
 from tensorkiln.schedule.gpu.points import Binding, Context, Points, combine, transposed
 from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, block_threads, size_of, visit
 from tensorkiln.schedule.powers import power_of_two_above, power_of_two_below
@@ -23,9 +27,13 @@ from tensorkiln.schedule.stages import neutral_initials, written_by
 class ReduceSchedule:
     """For teams of `threads`, of which `busy` in all would keep the GPU busy."""
 
-    def __init__(self, context: Context, stage: Stage, threads: int, busy: int) -> None:
-        self.context = context
-        self.stage = stage
+    def __init__(
+        self, context: Context, stage: Stage, threads: int, busy: int, is_monoid: bool = False
+    ) -> None:
+        if not (stage.commutative or is_monoid) and (monoid := as_monoid(stage)):
+            stage, is_monoid = monoid, True
+        self.context, self.stage = context, stage
+        self.may_regroup = stage.commutative or is_monoid
         accesses = Accesses([*stage.inputs, *stage.combiner])
         outputs = accesses.ordered(stage.axes)
         inner = accesses.ordered(stage.inner) if stage.commutative else stage.inner
@@ -34,13 +42,18 @@ class ReduceSchedule:
         is_short = not inner or estimate(inner[-1].extent) < tuning.LEAST_TRANSPOSED
         self.is_horizontal = weights[0] > weights[1] or (weights[0] == weights[1] and not is_short)
         self.state_bytes = sum(x.dtype.itemsize for x in stage.inputs)
+        main = max(accesses.all, key=lambda x: x.weight, default=None)
         if self.is_horizontal:
             self.outputs, self.inner = FlatAxes(outputs), accesses.space(inner, may_be_ragged=True)
         else:
             finish = max(Accesses((), stage.stores).ops, 1)
-            most = min(tuning.LANE_BYTES // self.state_bytes, tuning.REPEATED_OPS // finish)
+            most = tuning.LANE_BYTES // self.state_bytes
+            if main and main.buffer.dtype.is_integer and stage.inputs[0].dtype.is_float:  # It reads codes.
+                most = min(tuning.STATE_BYTES // self.state_bytes, VECTOR_BYTES // main.buffer.dtype.itemsize)
+            most = min(most, tuning.REPEATED_OPS // finish)
             most = min(most, estimate(size_of(outputs)) * estimate(size_of(inner)) // threads)
             self.outputs, self.inner = accesses.space(outputs, most), FlatAxes(inner)
+        self.run_items = self._run_items(main) if main and not self.is_horizontal else None
         lanes = self.outputs.lanes * self.inner.lanes
         self.batch = accesses.batch(tuning.REDUCE_BATCH, lanes)
         subject = f"threads for each output of the reduction into {written_by(stage.stores)}"
@@ -49,10 +62,20 @@ class ReduceSchedule:
         if self.parts == 1 and isinstance(count, int) and 0 < count <= tuning.UNROLLED_TRIPS:
             self.batch = count if count * lanes * accesses.ops <= tuning.REPEATED_OPS else 1
 
+    def _run_items(self, main: Reference) -> int | None:
+        """The items of outputs in a panel's line, if memory goes on from there along what is reduced."""
+        if len(self.outputs.axes) < 2 or not self.inner.axes or not self.stage.commutative:
+            return None
+        width = self.outputs.axes[-1].extent
+        is_panel = stride_of(main.place, self.inner.axes[-1]) == width
+        return (
+            power_of_two_above(width // self.outputs.lanes) if is_panel and isinstance(width, int) else None
+        )
+
     def _sharings(self, threads: int, busy: int) -> list[int]:
         """How many threads may share an output, with the best first."""
         has_room = self.state_bytes * tuning.BLOCK_THREADS <= tuning.REDUCE_SHARED_BYTES
-        if not self.stage.commutative or not has_room:
+        if not self.may_regroup or not has_room:
             return [1]
         outputs, length = max(estimate(self.outputs.items), 1), estimate(self.inner.items)
         if not isinstance(self.inner.items, int):
@@ -65,7 +88,10 @@ class ReduceSchedule:
             accurate = max(to_fill, power_of_two_above(length // tuning.LONGEST_CHAIN))
             best = 1 if length <= tuning.UNROLLED_TRIPS else accurate
             # A warp's worth of neighbouring outputs stays together, to read whole cache lines.
-            most = threads // min(power_of_two_above(outputs), self.context.warp_size, threads)
+            together = min(self.run_items or power_of_two_above(outputs), self.context.warp_size, threads)
+            most = threads // together
+            if self.run_items:  # So a warp reads neighbouring lines.
+                best = max(best, min(self.context.warp_size // together, power_of_two_below(length)))
         best = min(best, most)
         return [best, max(best // 2, 1), min(2 * best, most)]
 
@@ -98,17 +124,14 @@ class ReduceSchedule:
 
         def accumulate() -> State:
             start = Points(context, {}).scalars(stage.initials if parts == 1 else neutral_initials(stage))
-            sharers = Team(parts, part)
-            return visit(
-                context,
-                self.inner,
-                sharers,
-                at,
-                step,
-                start * lanes,
-                batch=self.batch,
-                part=chunk,
-                other_lanes=lanes,
+            add = partial(visit, context, self.inner, batch=self.batch, other_lanes=lanes)
+            if stage.commutative or parts == 1:
+                return add(Team(parts, part), at, step, start * lanes, part=chunk)
+            first, length = chunk or (0, self.inner.items)
+            share = ceil_divide(length, parts)
+            own = first + part * share, minimum(share, length - part * share)
+            return b.when(
+                own[1] - 1, start * lanes, lambda: add(Team(1, 0), at, step, start * lanes, part=own)
             )
 
         def finish(totals: Sequence[State]) -> None:
@@ -185,15 +208,16 @@ def split(context: Context, stage: Stage, chunk: Var) -> tuple[tuple[Store, ...]
     return stores, replace(stage, inner=(chunk,), inputs=tuple(load(buffer, place) for buffer in partials))
 
 
-def launch_reduction(context: Context, stage: Stage, *, levels: int = 2) -> None:
+def launch_reduction(context: Context, stage: Stage, *, levels: int = 2, is_monoid: bool = False) -> None:
     """A long reduction, or one with few outputs, leaves partial results to another launch."""
     b = context.b
-    schedule = ReduceSchedule(context, stage, tuning.BLOCK_THREADS, context.busy_threads)
+    schedule = ReduceSchedule(context, stage, tuning.BLOCK_THREADS, context.busy_threads, is_monoid)
+    stage = schedule.stage
     threads = block_threads(context, schedule.outputs.items * schedule.parts)
     if not schedule.is_horizontal and schedule.parts > 1:
         threads = block_threads(context, power_of_two_above(schedule.outputs.items) * schedule.parts)
     tiles, length = schedule.tiles(threads), schedule.inner.items
-    may_split = stage.commutative and levels and not b.is_resident
+    may_split = schedule.may_regroup and levels and not b.is_resident
     share = _chunk_items(schedule, estimate(tiles) * threads) if may_split else None
     if share is None:
         b.launch(tiles, threads, lambda tile: schedule.run(Team(threads, b.thread), tile, {}))
@@ -209,7 +233,7 @@ def launch_reduction(context: Context, stage: Stage, *, levels: int = 2) -> None
         schedule.run(Team(threads, b.thread), at[tile], at, chunk=(start, minimum(share, length - start)))
 
     b.launch(blocks.items, threads, run)
-    launch_reduction(context, rest, levels=levels - 1 if isinstance(length, int) else 0)
+    launch_reduction(context, rest, levels=levels - 1 if isinstance(length, int) else 0, is_monoid=True)
 
 
 def _chunk_items(schedule: ReduceSchedule, threads: int) -> int | None:

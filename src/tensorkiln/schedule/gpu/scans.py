@@ -1,7 +1,7 @@
 """Scan stages: a warp or a thread for each line.
 
-A few long lines are cut into chunks, whose totals are scanned first. Only simple ops are regrouped in
-these ways: any other combiner runs in order on one thread.
+A few long lines are cut into chunks, whose totals are scanned first. A combiner that is not
+associative runs in order on one thread.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr, argument, select
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
+from tensorkiln.schedule.gpu.monoids import as_monoid
 from tensorkiln.schedule.gpu.points import Context, Points, combine, transposed
 from tensorkiln.schedule.gpu.reductions import launch_reduction
 from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, launch_threads, size_of
@@ -21,20 +22,28 @@ from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import neutral_initials, simple_op
 
 
-def launch_scan(context: Context, stage: Stage, *, levels: int = 2) -> None:
+def launch_scan(context: Context, stage: Stage) -> None:
+    monoid = stage if _is_simple(stage) else as_monoid(stage)
+    _launch_scan(context, monoid or stage, monoid is not None, levels=2)
+
+
+def _is_simple(stage: Stage) -> bool:
+    return all(simple_op(stage, number) for number in range(len(stage.inputs)))
+
+
+def _launch_scan(context: Context, stage: Stage, is_monoid: bool, levels: int) -> None:
     b, line = context.b, stage.inner[0] if stage.inner else Var("line", 1)
     accesses, lines = Accesses([*stage.inputs, *stage.combiner], stage.stores), estimate(size_of(stage.axes))
-    is_simple = all(simple_op(stage, number) for number in range(len(stage.inputs)))
     is_across = lines >= context.warp_size and accesses.weight_along(stage.axes[-1]) > accesses.weight_along(
         line
     )
     steps = accesses.space([line], 1 if is_across else 4)
-    threads = min(power_of_two_above(steps.items), context.warp_size) if is_simple and not is_across else 1
+    threads = min(power_of_two_above(steps.items), context.warp_size) if is_monoid and not is_across else 1
     threads = context.chooser.by_rule("threads for each line of the scan", threads, 1)
     trips, initials, chunk = ceil_divide(steps.items, threads), stage.initials, Var("chunk", 1)
     most = tuning.SCAN_THREAD_STEPS if threads == 1 else tuning.SCAN_WARP_STEPS
     is_long = not isinstance(trips, int) or trips > 4 * most
-    if is_simple and levels and is_long and 32 * lines * threads < context.busy_threads:
+    if is_monoid and levels and is_long and 32 * lines * threads < context.busy_threads:
         trips, chunk = most, Var("chunk", ceil_divide(steps.items, most * threads))
         initials = _chunk_starts(context, stage, chunk, most * threads * steps.lanes, levels)
     teams = FlatAxes([chunk, *stage.axes] if is_across else [*stage.axes, chunk])
@@ -106,11 +115,14 @@ def _chunk_starts(context: Context, stage: Stage, chunk: Var, length: int, level
     neutral = neutral_initials(stage)
     launch_reduction(
         context,
-        Stage(Kind.REDUCE, axes, stores, (within,), chunks.inputs, neutral, stage.combiner, True),
+        Stage(
+            Kind.REDUCE, axes, stores, (within,), chunks.inputs, neutral, stage.combiner, _is_simple(stage)
+        ),
         levels=0,
+        is_monoid=True,
     )
     inputs = tuple(load(buffer, place) for buffer in totals)
-    launch_scan(context, replace(stage, inner=(earlier,), inputs=inputs, stores=stores), levels=levels - 1)
+    _launch_scan(context, replace(stage, inner=(earlier,), inputs=inputs, stores=stores), True, levels - 1)
     previous = chunk.value - 1
     place = flatten([*position[:-1], previous], shape)
     pairs = zip(totals, stage.initials, strict=True)

@@ -33,6 +33,10 @@ LEAST_TRANSPOSED = 8
 THREAD_ITEMS = 8
 # Longer runs of additions by one thread are split, which keeps long sums accurate.
 LONGEST_CHAIN = 512
+# A thread's results take at most this much, so that it can still read bytes in vectors.
+STATE_BYTES = 128
+# Shorter reductions and scans with an unusual combiner stay on one thread.
+LEAST_REGROUPED = 64
 # What a reduction may borrow of shared memory, and what is left for a block's rows.
 REDUCE_SHARED_BYTES = 16 * 1024
 ROW_SHARED_BYTES = 32 * 1024
@@ -53,6 +57,9 @@ PRODUCT_OPS = 512
 # Thinner or smaller products reuse too little to pay for tiles, and run as reductions.
 LEAST_PRODUCT_SIDE = 4
 LEAST_PRODUCT_WORK = 16 * 1024
+# So few rows are bound by reading a weight of codes. At most so many of those share a word.
+FEW_ROWS = 4
+MOST_FIELDS = 8
 # A sum whose length is known only at run time is tiled as if it took this many steps.
 UNKNOWN_PRODUCT_STEPS = 64
 
