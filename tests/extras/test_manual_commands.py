@@ -20,5 +20,5 @@ def test_the_readmes_commands(tmp_path):
     x = np.arange(4, dtype=np.float32)
     (tmp_path / "model.mlir").write_text(jax.jit(lambda x: x * x).lower(x).as_text())
     np.savez(tmp_path / "inputs.npz", x)
-    run(["bash", "-euc", blocks(ROOT / "README.md", "sh")[1]], tmp_path)
+    run(["bash", "-euc", blocks(ROOT / "README.md", "sh")[-1]], tmp_path)
     assert np.load(tmp_path / "results.npz")["arr_0"].tolist() == [0, 1, 4, 9]
