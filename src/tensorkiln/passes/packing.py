@@ -22,6 +22,7 @@ from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, estimate, is_at_most, product
 from tensorkiln.passes.constants import static
+from tensorkiln.passes.matrix_products import in_panels
 from tensorkiln.passes.rewriting import Rewriter
 from tensorkiln.passes.weights import Weight, WeightStore, is_view, weight_behind
 
@@ -66,7 +67,8 @@ class Packer:
         if (weight := weight_behind(old)) and self._shared.identity(weight) in self._packed:
             packed = b.convert(self._packed_weight(b, weight, panels), old.dtype)
         elif self._pays_before_a_loop(old, node, panels):
-            packed = b.stored(_in_panels(b, operands[panels.side], panels))
+            packed = _by_columns(b, operands[panels.side], panels)
+            packed = b.stored(in_panels(b, packed, panels.leading, panels.width))
         else:
             return None
         shape = [old.shape[axis] for axis in panels.axes]
@@ -87,10 +89,15 @@ class Packer:
         return ((weight, panels) for x, panels in uses if (weight := weight_behind(x)))
 
     def _packed_weight(self, b: GraphBuilder, weight: Weight, panels: _Panels) -> Value:
-        layout = _layout(weight, panels)
-        return self._shared.derive(b, self._set_up, weight, layout, lambda b, x: [_in_panels(b, x, panels)])[
-            0
-        ]
+        def pack(b: GraphBuilder, x: Value) -> list[Value]:
+            """Padded whole, a weight would be copied twice."""
+            x, zeros = _by_columns(b, x, panels), [0] * x.rank
+            axis, limits = panels.leading, list(x.shape)
+            limits[axis] = whole = limits[axis] - limits[axis] % panels.width
+            parts = b.slice(x, zeros, limits), b.slice(x, [*zeros[:axis], whole, *zeros[axis + 1 :]], x.shape)
+            return [b.concatenate([in_panels(b, part, axis, panels.width) for part in parts], axis)]
+
+        return self._shared.derive(b, self._set_up, weight, _layout(weight, panels), pack)[0]
 
     def _pays_before_a_loop(self, old: Value, node: Node, panels: _Panels) -> bool:
         if not self._family.panel_bytes or panels.rows == 1 or old.depth == node.results[0].depth:
@@ -123,12 +130,9 @@ def _layout(weight: Weight, panels: _Panels) -> Hashable:
     return weight.untransposed(panels.axes), panels.leading, panels.width
 
 
-def _in_panels(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
-    x = b.transpose(x, panels.axes)
-    *others, columns = x.shape
-    spare = -columns % panels.width
-    x = b.pad(x, b.full((), 0, x.dtype), [0] * x.rank, [*[0] * len(others), spare])
-    return b.transpose(b.reshape(x, [*others, (columns + spare) // panels.width, panels.width]), panels.order)
+def _by_columns(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
+    *others, column = panels.axes
+    return b.transpose(x, [*others[: panels.leading], column, *others[panels.leading :]])
 
 
 def _is_view_of_many(value: Value) -> bool:

@@ -123,7 +123,7 @@ def compute(node: Node, arrays: Sequence[Array]) -> Array:
                 arrays[0].reshape([n if i in axes else 1 for i, n in enumerate(shape)]), shape
             )
         case g.Concatenate(axis):
-            return np.concatenate(arrays, axis)
+            return np.concatenate(arrays, axis, out=np.empty(shape, dtype))
         case g.Reduce(axes):
             combiner = node.regions[0].results[0].op
             assert isinstance(combiner, g.Elementwise)

@@ -119,7 +119,7 @@ class ContractSchedule:
         self.feeding = self.operands.feeding
         sizes = (*self.batch, self.row, self.column, *stage.inner)
         cycles = points(whole(sizes)) / lanes if is_parallel else 0
-        cycles *= estimate(height) / estimate(self.row.extent)
+        cycles *= self._vector_cycles(estimate(height)) * estimate(height) / estimate(self.row.extent)
         is_static = all(isinstance(axis.extent, int) for axis in sizes)
         self.is_parallel = is_parallel and (cycles >= tuning.PARALLEL_CYCLES or not is_static)
         blocks = block_costs(
@@ -133,6 +133,10 @@ class ContractSchedule:
             packs_right=self.feeding.right is Right.PACKED,
         )
         self.block_rows, self.block_columns = context.chooser.cheapest("its blocks", blocks)
+
+    def _vector_cycles(self, rows: int) -> float:
+        """For one term of one vector of sums."""
+        return 1
 
     def _feed(self, work: Product, has_one_row: bool) -> Operands:
         feeding = self.context.chooser.by_rule("its operands", *feedings(work, self.tile, has_one_row))

@@ -4,6 +4,8 @@ from tensorkiln.base.families import CPUS
 
 # A launch costs about a microsecond, so less work than this runs on the calling thread.
 PARALLEL_CYCLES = 8_000
+# Weights are narrowed because they do not fit the cache, so a vector of their words takes this long to come.
+STREAMED_WORD_CYCLES = 8
 # Tasks are this small, to balance well, unless that would make more than MOST_TASKS.
 TASK_CYCLES = 2_000
 MOST_TASKS = 512

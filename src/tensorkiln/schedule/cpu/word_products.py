@@ -66,6 +66,9 @@ class WordSchedule(ContractSchedule):
         super().__init__(context, stage, roles, dtype=dtype, demand=self.way.demand, **options)
         self.factors = WordFactors(*self.flattened.inputs)
 
+    def _vector_cycles(self, rows: int) -> float:
+        return 1 + (self.words is Words.NIBBLES) + tuning.STREAMED_WORD_CYCLES / max(rows, 1)
+
     def _feed(self, work: Product, has_one_row: bool) -> Operands:
         return Operands(self.context, work, self.tile, Feeding(Left.IN_PLACE, Right.IN_PLACE), cuts=False)
 
