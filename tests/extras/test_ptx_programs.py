@@ -84,3 +84,15 @@ def test_a_few_rows_read_packed_weights_once_in_whole_sectors(kind, rows):
     assert not re.search(r"cvt\.rn\.f32\.[su]", program.ptx)
     loads = [site for site in program.count(x) if site.instruction.startswith("ld.global")]
     assert all(site.excess <= site.requests for site in loads)  # Scales may take two vectors, from the cache.
+
+
+def test_an_associative_combiner_keeps_its_order():
+    def last_nonzero(x):
+        return [jax.lax.reduce(x, np.float32(7), lambda a, b: jnp.where(b != 0, b, a), [n]) for n in (0, 1)]
+
+    x = np.maximum(normal((70, 301)), 0)
+    program = on_ptx(lower(lambda x: [*last_nonzero(x), jax.lax.cumlogsumexp(x, 1)], x))
+    *lasts, sums = program(x)
+    assert "shfl" in program.ptx
+    assert [y.tolist() for y in lasts] == [[line[line != 0][-1] for line in lines] for lines in (x.T, x)]
+    assert_near(sums, np.logaddexp.accumulate(widen(x), 1))

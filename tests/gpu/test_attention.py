@@ -49,6 +49,18 @@ def test_open_lengths():
         assert_near(executable(*arrays)[0], exactly(causal, *arrays), roundings=32)
 
 
+def test_no_heads_no_queries_or_no_keys():
+    def attend(q, k, v):
+        scores = q[1:, 1:] @ k[1:, 1:].mT
+        powers = jnp.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        return powers / powers.sum(-1, keepdims=True) @ v[1:, 1:]
+
+    executable = compiled(export(attend, "h, n, 16", "h, m, 16", "h, m, 8"), targets="gpu-sim")
+    for count, queries, keys in [(1, 3, 5), (2, 1, 70), (2, 3, 1), (2, 20, 1)]:
+        (got,) = executable(*heads(count, queries, keys, 16, 8))
+        np.testing.assert_array_equal(got, np.zeros((count - 1, queries - 1, 8), "f"), strict=True)
+
+
 def test_the_gradient_at_open_lengths():
     executable = compiled(export(gradients, "h, n, 16", "h, m, 16", "h, m, 24"), targets="gpu-sim")
     arrays = heads(1, 70, 65, 16, 24)

@@ -62,6 +62,23 @@ def test_a_combiner_that_is_not_associative_runs_in_order():
     check_against_cpu(function, whole(37, 200, dtype=np.int32))
 
 
+@pytest.mark.parametrize(
+    ("combiner", "unusual"),
+    [
+        (lambda a, b: jnp.clip(a + b, -1e4, 1e4), np.float32(3e4)),
+        (lambda a, b: jnp.clip(a + b, -(2**30), 2**30), np.int32(2**30)),
+        (lambda a, b: jnp.where(b == 999, 0, a + b), np.int32(999)),
+        (lambda a, b: jnp.where(b == np.inf, 0, a + b), np.float32(np.inf)),
+        (lambda a, b: jnp.where(jnp.isnan(a), b, a + b), np.float32(np.nan)),
+    ],
+)
+def test_a_combiner_that_is_associative_but_for_a_few_numbers_runs_in_order(combiner, unusual):
+    x = whole(500, dtype=unusual.dtype)
+    x[301] = unusual
+    source = check_against_cpu(lambda x: lax.reduce(x, unusual.dtype.type(0), combiner, [0]), x)
+    assert not instructions(source, "exchange")
+
+
 def compose(f, g):
     return f[0] * g[0], f[1] * g[0] + g[1]
 

@@ -6,6 +6,7 @@ on a CPU, so each is first tried on random numbers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,7 @@ from tensorkiln.schedule.gpu.spaces import size_of
 from tensorkiln.schedule.stages import with_results
 
 _TRIALS = 4096
+_ROUNDING = 1e-9  # The trials are in f64.
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "abs", "sign", "sqrt", "exp", "expm1", "log", "log1p")},
     **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod, "neg": np.negative},
@@ -47,23 +49,30 @@ def _type(dtype: DType) -> Any:
     return np.float64 if dtype.is_float else dtype.numpy
 
 
+def _tests_for_nan(x: Expr) -> bool:
+    return x.op in ("eq", "ne") and x.operands[0] is x.operands[1] and x.operands[0].dtype.is_float
+
+
 def _is_associative(combiner: Sequence[Expr]) -> bool:
     """But for rounding. False if it has an op that cannot be tried."""
     nodes, random = walk(combiner), np.random.default_rng(0)
     if not all(isinstance(x.op, Access | Argument | Constant) or x.op in _FUNCTIONS for x in nodes):
         return False
+    # A combiner that saturates, or starts again at a marker, shows that only near the numbers that it names.
+    named = [(from_bits(x.bits, x.dtype), x.dtype) for x in nodes if x.bits is not None]
+    named += [(math.nan, x.operands[0].dtype) for x in nodes if _tests_for_nan(x)]
+    scales = random.choice([1.0, *(abs(float(x)) for x, _ in named if x and math.isfinite(x))], _TRIALS)
 
     def sample(dtype: DType) -> Array:
-        """Many are small and whole, so that they tie."""
-        any_size = random.standard_normal(_TRIALS) * 16.0 ** random.integers(
-            0, 2 if dtype.is_float else 8, _TRIALS
-        )
-        numbers = np.where(random.random(_TRIALS) < 0.5, random.integers(-2, 3, _TRIALS), any_size)
-        return (
-            numbers > 0
-            if dtype is DType.BOOL
-            else (numbers if dtype.is_float else numbers.astype(int)).astype(_type(dtype))
-        )
+        """Many are small multiples of their trial's scale, so that they tie."""
+        powers = random.integers(0, 2 if dtype.is_float else 8, _TRIALS)
+        any_size = random.standard_normal(_TRIALS) * 16.0**powers
+        numbers = scales * np.where(random.random(_TRIALS) < 0.5, random.integers(-2, 3, _TRIALS), any_size)
+        if dtype is DType.BOOL:
+            return np.asarray(numbers > 0)
+        numbers = (numbers if dtype.is_float else np.fmod(numbers, 2.0**63).astype(int)).astype(_type(dtype))
+        own = np.array([0, *(x for x, kind in named if kind is dtype)], _type(dtype))
+        return np.where(random.random(_TRIALS) < 0.2, random.choice(own, _TRIALS), numbers)
 
     captured = {x: sample(x.dtype) for x in nodes if isinstance(x.op, Access)}
 
@@ -79,12 +88,16 @@ def _is_associative(combiner: Sequence[Expr]) -> bool:
             values[x] = np.asarray(found).astype(_type(x.dtype))
         return [values[x] for x in combiner]
 
-    a, b, c = ([sample(x.dtype) for x in combiner] for _ in range(3))
     with np.errstate(all="ignore"):
+        a, b, c = ([sample(x.dtype) for x in combiner] for _ in range(3))
         pairs = zip(combine(*combine(*a, *b), *c), combine(*a, *combine(*b, *c)), strict=True)
         # A division by zero, as in a mean of no elements, says nothing.
         return all(
-            np.all((np.isclose(x, y) | ~np.isfinite(x + y)) if x.dtype.kind == "f" else x == y)
+            np.all(
+                (np.isclose(x, y, _ROUNDING, _ROUNDING * scales) | ~np.isfinite(x + y))
+                if x.dtype.kind == "f"
+                else x == y
+            )
             for x, y in pairs
         )
 
