@@ -194,13 +194,16 @@ def test_the_gradient_of_an_ode_solve():
     )
 
 
-def test_diffrax_as_it_comes_is_refused_with_the_remedy():
+def test_diffrax_as_it_comes_runs_and_saving_it_is_refused_with_the_remedy():
     script = """if True:
-        import diffrax, tensorkiln as tk
+        import diffrax, jax, tensorkiln as tk
         term = diffrax.ODETerm(lambda t, y, _: -y)
-        tk.jit(lambda y: diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y).ys)(1.0)"""
+        solve = lambda y: diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y).ys
+        print(tk.jit(solve)(1.0)[0])
+        tk.compile(jax.jit(solve).lower(1.0))"""
     environment = {name: value for name, value in os.environ.items() if name != "EQX_ON_ERROR"}
     ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert float(ran.stdout) == pytest.approx(0.9**10, rel=1e-5)
     assert "<string>:4:" in ran.stderr.partition("CompileError")[2]
     assert "set EQX_ON_ERROR=nan" in ran.stderr
 

@@ -63,11 +63,29 @@ FAMILIES = {
         f"%y = stablehlo.transpose %x, dims = [1, 0] : (tensor<1001x67xf32>) -> {_M}",
     ),
     "reduce": _program(f"%x: {_M}", "tensor<67xf32>", _ZERO, _row_sums("%y", "%x")),
+    "reduce in order": _program(
+        f"%x: {_M}",
+        "tensor<67xf32>",
+        _ZERO,
+        f"""%y = "stablehlo.reduce"(%x, %zero) ({{
+          ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+            %is_zero = stablehlo.compare EQ, %b, %zero : (tensor<f32>, tensor<f32>) -> tensor<i1>
+            %last = stablehlo.select %is_zero, %a, %b : tensor<i1>, tensor<f32>
+            stablehlo.return %last : tensor<f32>
+        }}) {{dimensions = array<i64: 1>}} : ({_M}, tensor<f32>) -> tensor<67xf32>""",
+    ),
     "f32 product": _product("f32"),
     "bf16 product": _product("bf16"),
     "f16 product": _product("f16"),
     "int8 product": _product("i8"),
     "one-row product": _product("bf16", rows=1),
+    "product with codes": _program(
+        "%x: tensor<2x264xf32>, %codes: tensor<264x208xi8>",
+        "tensor<2x208xf32>",
+        "%w = stablehlo.convert %codes : (tensor<264x208xi8>) -> tensor<264x208xf32>",
+        """%y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0]
+          : (tensor<2x264xf32>, tensor<264x208xf32>) -> tensor<2x208xf32>""",
+    ),
     "convolution": _program(
         "%x: tensor<2x11x13x32xbf16>, %w: tensor<3x3x32x40xbf16>",
         "tensor<2x11x13x40xbf16>",
