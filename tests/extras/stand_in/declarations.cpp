@@ -34,6 +34,7 @@ static_assert(sizeof static_cast<decltype(&plain_hipMalloc)>(hipMalloc));
 #define OWN(result, name, parameters) static_assert(Prototype<result parameters>::fits(name), #name);
 #define COMMON(ours, cuda, hip, parameters) OWN(int, cuda, parameters) OWN(int, hip, parameters)
 TK_COMMON_FUNCTIONS(COMMON)
+TK_GRAPH_FUNCTIONS(COMMON)
 TK_CUDA_FUNCTIONS(OWN)
 TK_HIP_FUNCTIONS(OWN)
 
@@ -77,6 +78,11 @@ SAME(offsetof(tk_cuda_node, block), offsetof(CUDA_KERNEL_NODE_PARAMS, blockDimX)
 SAME(offsetof(tk_cuda_node, shared_bytes), offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes));
 SAME(offsetof(tk_cuda_node, extra), offsetof(CUDA_KERNEL_NODE_PARAMS, extra));
 
+SAME(sizeof(tk_hip_node), sizeof(hipKernelNodeParams));
+SAME(offsetof(tk_hip_node, extra), offsetof(hipKernelNodeParams, extra));
+SAME(offsetof(tk_hip_node, function), offsetof(hipKernelNodeParams, func));
+SAME(offsetof(tk_hip_node, grid), offsetof(hipKernelNodeParams, gridDim));
+SAME(offsetof(tk_hip_node, shared_bytes), offsetof(hipKernelNodeParams, sharedMemBytes));
 SAME(offsetof(hipDeviceProp_t, name), 0);
 SAME(TK_HIP_NAME_BYTES, sizeof(hipDeviceProp_t::name));
 static_assert(sizeof(hipDeviceProp_t) <= TK_HIP_PROPERTIES_ROOM);

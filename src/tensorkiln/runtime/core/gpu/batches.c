@@ -70,7 +70,7 @@ static int distance(const tk_batch *a, const tk_batch *b) {
 }
 
 /* Arguments and results move from call to call, so the graph that needs the fewest changes is amended. */
-static Past *find_like(tk_history *history, const tk_batch *batch) {
+static Past *find_like(tk_history *history, const tk_batch *batch, bool can_amend) {
   Past *best = NULL;
   int least = batch->count + 1, alike = 0;
   for (Past *past = history->past; past < history->past + REMEMBERED && least; past++) {
@@ -78,6 +78,7 @@ static Past *find_like(tk_history *history, const tk_batch *batch) {
     alike += found >= 0;
     if (found >= 0 && found < least) least = found, best = past;
   }
+  if (!can_amend) return least ? NULL : best;
   return least <= batch->count / 16 || alike >= MOST_ALIKE ? best : NULL;
 }
 
@@ -111,7 +112,7 @@ int tk_batch_run(tk_batch *batch, tk_history *history, tk_gpu *gpu, const tk_mod
   if (batch->count < LEAST_LAUNCHES || atomic_exchange(&history->is_busy, true)) {
     status = run_each(batch, gpu, module);
   } else {
-    Past *past = find_like(history, batch);
+    Past *past = find_like(history, batch, gpu->driver->graphs->can_amend);
     status = past ? replay(past, batch, gpu, module) : run_each(batch, gpu, module);
     if (!status) (past ? past : remember(history, batch, gpu))->last_use = ++history->now;
     history->is_busy = false;

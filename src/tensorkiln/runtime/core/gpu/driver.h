@@ -53,6 +53,7 @@ typedef struct {
              const void *parameters);
   int (*run)(tk_gpu *gpu, void *graph);
   void (*destroy)(tk_gpu *gpu, void *graph);
+  bool can_amend; /* Otherwise no launch is set again. */
 } tk_graphs;
 
 struct tk_driver {

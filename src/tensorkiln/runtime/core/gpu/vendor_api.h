@@ -34,6 +34,15 @@
   X(unload_module, cuModuleUnload, hipModuleUnload, (void *)) \
   X(launch, cuLaunchKernel, hipModuleLaunchKernel, TK_LAUNCH_PARAMETERS)
 
+/* Likewise, but an old HIP need not have them. */
+#define TK_GRAPH_FUNCTIONS(X) \
+  X(create_graph, cuGraphCreate, hipGraphCreate, (void **, unsigned)) \
+  X(add_node, cuGraphAddKernelNode_v2, hipGraphAddKernelNode, (void **, void *, void *const *, size_t, const void *)) \
+  X(instantiate, cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, (void **, void *, unsigned long long)) \
+  X(launch_graph, cuGraphLaunch, hipGraphLaunch, (void *, void *)) \
+  X(destroy_instance, cuGraphExecDestroy, hipGraphExecDestroy, (void *)) \
+  X(destroy_graph, cuGraphDestroy, hipGraphDestroy, (void *))
+
 /* Each vendor's own: the result, the name, the parameters. */
 #define TK_CUDA_FUNCTIONS(X) \
   X(int, cuGetErrorName, (int, const char **)) \
@@ -44,13 +53,7 @@
   X(int, cuCtxPopCurrent_v2, (void **)) \
   X(int, cuFuncSetAttribute, (void *, int, int)) \
   X(int, cuLaunchKernelEx, (const tk_cuda_launch *, void *, void **, void **)) \
-  X(int, cuGraphCreate, (void **, unsigned)) \
-  X(int, cuGraphAddKernelNode_v2, (void **, void *, void *const *, size_t, const tk_cuda_node *)) \
-  X(int, cuGraphInstantiateWithFlags, (void **, void *, unsigned long long)) \
-  X(int, cuGraphExecKernelNodeSetParams_v2, (void *, void *, const tk_cuda_node *)) \
-  X(int, cuGraphLaunch, (void *, void *)) \
-  X(int, cuGraphExecDestroy, (void *)) \
-  X(int, cuGraphDestroy, (void *))
+  X(int, cuGraphExecKernelNodeSetParams_v2, (void *, void *, const tk_cuda_node *))
 
 #define TK_HIP_FUNCTIONS(X) \
   X(const char *, hipGetErrorName, (int)) \
@@ -107,5 +110,13 @@ typedef struct {
   void **parameters, **extra;
   void *kernel, *context;
 } tk_cuda_node;
+
+typedef struct {
+  unsigned block[3];
+  void **extra, *function;
+  unsigned grid[3];
+  void **parameters;
+  unsigned shared_bytes;
+} tk_hip_node;
 
 #endif

@@ -10,6 +10,7 @@
 
 enum {
   OLDEST_CUDA = 12000, /* Machine code from one major version of the tools needs a driver of it. */
+  OLDEST_HIP_FOR_GRAPHS = 60200000, /* Early versions' graphs cannot take a module's kernels. */
   UNASKED_SHARED_BYTES = 48 << 10,
   PORTABLE_CLUSTER_BLOCKS = 8,
   PARAMETER_BYTES = 4096,
@@ -23,6 +24,7 @@ typedef struct {
   int(*name) parameters;               \
   const char *name##_symbol;
   TK_COMMON_FUNCTIONS(X)
+  TK_GRAPH_FUNCTIONS(X)
 #undef X
 #define X(result, name, parameters) result(*name) parameters;
   TK_CUDA_FUNCTIONS(X)
@@ -245,7 +247,7 @@ typedef struct {
 static int create_graph(tk_gpu *gpu, int count, void **handle) {
   const Vendor *v = vendor_of(gpu);
   Graph *graph = *handle = calloc(1, sizeof(Graph) + (size_t)count * sizeof(void *));
-  return graph ? OWN(cuGraphCreate, &graph->description, 0) : tk_fail(TK_OUT_OF_MEMORY, "out of memory");
+  return graph ? COMMON(create_graph, &graph->description, 0) : tk_fail(TK_OUT_OF_MEMORY, "out of memory");
 }
 
 static int set_in_graph(tk_gpu *gpu, void *handle, int position, const tk_module *module,
@@ -256,26 +258,33 @@ static int set_in_graph(tk_gpu *gpu, void *handle, int position, const tk_module
   Described d;
   TRY(describe_launch(v, module, launch, parameters, &d));
   if (graph->instance) return OWN(cuGraphExecKernelNodeSetParams_v2, graph->instance, *node, &d.node);
-  return OWN(cuGraphAddKernelNode_v2, node, graph->description, position ? node - 1 : NULL, position > 0, &d.node);
+  const unsigned *grid = d.node.grid, *block = d.node.block;
+  tk_hip_node for_hip = {{block[0], block[1], block[2]}, d.node.extra, d.node.function,
+                         {grid[0], grid[1], grid[2]},    NULL,         d.node.shared_bytes};
+  return COMMON(add_node, node, graph->description, position ? node - 1 : NULL, position > 0,
+                v->is_hip ? (void *)&for_hip : &d.node);
 }
 
 static int run_graph(tk_gpu *gpu, void *handle) {
   const Vendor *v = vendor_of(gpu);
   Graph *graph = handle;
-  if (!graph->instance) TRY(OWN(cuGraphInstantiateWithFlags, &graph->instance, graph->description, 0));
-  return OWN(cuGraphLaunch, graph->instance, gpu->stream);
+  if (!graph->instance) TRY(COMMON(instantiate, &graph->instance, graph->description, 0));
+  return COMMON(launch_graph, graph->instance, gpu->stream);
 }
 
-/* The driver keeps an instance for as long as it is running. */
+/* CUDA keeps an instance for as long as it is running. HIP does not promise that. */
 static void destroy_graph(tk_gpu *gpu, void *handle) {
   const Vendor *v = vendor_of(gpu);
   Graph *graph = handle;
-  if (graph->instance) v->cuGraphExecDestroy(graph->instance);
-  if (graph->description) v->cuGraphDestroy(graph->description);
+  if (graph->instance && v->is_hip) v->wait_for_stream(gpu->stream);
+  if (graph->instance) v->destroy_instance(graph->instance);
+  if (graph->description) v->destroy_graph(graph->description);
   free(graph);
 }
 
-static const tk_graphs CUDA_GRAPHS = {create_graph, set_in_graph, run_graph, destroy_graph};
+static const tk_graphs CUDA_GRAPHS = {create_graph, set_in_graph, run_graph, destroy_graph, true};
+/* HIP takes more memory for each amendment, until the graph is destroyed. */
+static const tk_graphs HIP_GRAPHS = {create_graph, set_in_graph, run_graph, destroy_graph, false};
 
 static int wait_for(tk_gpu *gpu, bool for_every_stream) {
   const Vendor *v = vendor_of(gpu);
@@ -319,6 +328,9 @@ static int find_functions(Vendor *v, void *library, const char *path) {
   v->name##_symbol = v->is_hip ? #hip : #cuda; \
   FIND(name, v->name##_symbol)
   TK_COMMON_FUNCTIONS(X)
+  if (v->driver.graphs) {
+    TK_GRAPH_FUNCTIONS(X)
+  }
 #undef X
 #define X(result, name, parameters) FIND(name, #name)
   if (v->is_hip) {
@@ -338,6 +350,10 @@ static int start(Vendor *v, void *library, const char *path) {
   if (!v->is_hip && v->driver.version < OLDEST_CUDA)
     return tk_fail(TK_DEVICE_ERROR, "the driver is for CUDA %d.%d, and 12.0 or later is needed",
                    v->driver.version / 1000, v->driver.version % 1000 / 10);
+  if (v->is_hip && v->driver.version >= OLDEST_HIP_FOR_GRAPHS) {
+    v->driver.graphs = &HIP_GRAPHS;
+    TRY(find_functions(v, library, path));
+  }
   return COMMON(count_devices, &v->driver.device_count);
 }
 

@@ -1,4 +1,4 @@
-"""What a call asks of NVIDIA's driver: graphs in place of launches, and few waits."""
+"""What a call asks of a GPU's driver: graphs in place of launches, and few waits."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +16,15 @@ from tests.support.simulation import whole
 from tests.support.stand_in import VARIABLES, StandIn
 
 X = whole(6, 6)
+on_both = pytest.mark.parametrize("driver", ["cuda", "hip"], indirect=True)
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    driver = StandIn("cuda", tmp_path, ["sm_90"])
-    monkeypatch.setenv(VARIABLES["cuda"], str(driver.path))
+def driver(request, tmp_path, monkeypatch):
+    platform = getattr(request, "param", "cuda")
+    driver = StandIn(platform, tmp_path, ["sm_90" if platform == "cuda" else "gfx1100"])
+    driver["version"] = 60200000 if platform == "hip" else 0
+    monkeypatch.setenv(VARIABLES[platform], str(driver.path))
     yield driver
     gc.collect()
     assert (driver.take("complaints"), driver["graphs"]) == ([], 0)
@@ -43,6 +46,7 @@ def chain(x):
     return x
 
 
+@on_both
 def test_a_call_that_comes_again_is_one_graph(driver):
     exe = load(driver, chain)
     x, seen = exe.to_device(X), []
@@ -65,6 +69,21 @@ def test_a_graph_is_amended_for_new_arrays_while_its_earlier_runs_are_queued(dri
         np.testing.assert_array_equal(y, chain(X + n))
 
 
+@pytest.mark.parametrize("driver", ["hip"], indirect=True)
+@pytest.mark.parametrize("version", [50700000, 60200000])
+def test_hip_replays_only_the_same_arrays_and_only_if_it_is_new(driver, version):
+    driver["version"] = version
+    exe = load(driver, chain)
+    results = [exe(x)[0] for x in [exe.to_device(X + n) for n in range(9)]]
+    assert counts(driver, "Graph") == [0]
+    for n, y in enumerate(results):
+        np.testing.assert_array_equal(y, chain(X + n))
+    for _ in range(3):
+        np.testing.assert_array_equal(exe(X)[0], chain(X))
+    assert bool(counts(driver, "GraphLaunch")[0]) == (version >= 60200000)
+
+
+@on_both
 def test_threads_share_a_programs_graphs(driver):
     exe = load(driver, chain)
     with ThreadPoolExecutor(4) as pool:
@@ -88,6 +107,7 @@ def test_a_graph_that_fails_is_an_error_and_is_not_kept(driver, call):
         np.testing.assert_array_equal(exe(X)[0], chain(X))
 
 
+@on_both
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_scan_of_a_thousand_trips_waits_only_for_its_result(driver, is_small, monkeypatch):
     monkeypatch.setattr(gpu_plans, "_WORK_OF_A_LAUNCH", 10**6 * is_small)
