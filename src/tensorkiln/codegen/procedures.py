@@ -61,15 +61,17 @@ def _request_workspace(emitter: Emitter, procedure: Procedure, symbols: dict[Ato
     shared, private = (
         emit_size(f, size, symbols) for size in (procedure.shared_bytes, procedure.private_bytes)
     )
-    threads = "1"
-    if _has(procedure.body, "tasks"):
-        field = f.let(f"getelementptr i8, ptr %context, i64 {CONTEXT_THREADS_OFFSET}")
-        threads = f.let(f"load i64, ptr {field}")
+    threads = _threads(f) if _has(procedure.body, "tasks") else "1"
     total = f.let(f"add i64 {shared}, {f.let(f'mul i64 {threads}, {private}')}")
     start = call_runtime(f, "workspace", "ptr", f"i64 {total}")
     leave_if(f, f.let(f"icmp eq ptr {start}, null"), "failed")
     first_private = f.let(f"getelementptr i8, ptr {start}, i64 {shared}")
     emitter.names.update({_SHARED: start, _PRIVATE: first_private, _PRIVATE_BYTES: private})
+
+
+def _threads(f: Function) -> str:
+    field = f.let(f"getelementptr i8, ptr %context, i64 {CONTEXT_THREADS_OFFSET}")
+    return f.let(f"load i64, ptr {field}")
 
 
 def used_registers(body: Block) -> set[Register]:
@@ -184,6 +186,8 @@ class Emitter:
                 self._vacate()
             case "address":
                 return f.let(f"ptrtoint {self.typed(instruction.operands[0])} to i64")
+            case "threads":
+                return _threads(f)
             case "zeros":
                 f.module.definitions["zeros"] = (
                     f"@zeros = private constant [{_ZEROS_BYTES} x i8] zeroinitializer, align 64"

@@ -12,6 +12,7 @@ An instruction's `op` is an opcode, applied to operands of equal lanes, or a cla
     vacate                       a hint: keep nothing in vector registers across this point
     address pointer              the pointer as a u64
     zeros                        a pointer to a vector's worth of readable zeros
+    threads                      how many may share this call's tasks, as an i64; not inside a task
     for count, state...          a serial loop; its block takes the trip's number and the state
     tasks count                  a parallel loop; its block takes the task's number
     if condition                 runs its first block, or else its second
@@ -166,9 +167,8 @@ class LaunchShape(NamedTuple):
 # sizes; a kernel takes its block, its thread and shared memory first.
 ValueOp: TypeAlias = (
     Opcode
-    | Literal[
-        "splat", "offset", "load", "gather", "address", "zeros", "exchange", "vector", "pointer", "retype"
-    ]
+    | Literal["splat", "offset", "load", "gather", "address", "zeros", "threads"]
+    | Literal["exchange", "vector", "pointer", "retype"]
     | Lanes
     | Shuffle
     | WordProduct

@@ -39,6 +39,7 @@ _STACK_TOTAL_BYTES = 40 * 1024
 # A load stalls behind a recent store to the same place in another page, so large blocks start out of step.
 _PAGE_BYTES = 4096
 _STAGGER_BYTES = 7 * ALIGNMENT * 4
+_MOST_THREADS = 1024
 
 
 @dataclass(eq=False)
@@ -60,6 +61,7 @@ class LoopsBuilder:
         self._numbers = counter()
         self._fence = (0, next(self._numbers))
         self._stack_bytes = 0
+        self._threads: Index | None = None
         self.lanes_in: dict[Register, Index] = {}  # For each mask from `first_lanes`, how many it has.
         self._workspace: dict[str, Index] = {"shared": 0, "private": 0}
 
@@ -276,6 +278,15 @@ class LoopsBuilder:
         var = Var(f"t{next(self._numbers)}", extent)
         self._atoms[var] = value
         return var.value
+
+    def threads(self) -> Index:
+        """Known only at run time. It may decide who does which work, but never a result's bits."""
+        if self._threads is None:
+            inner, self._scopes = self._scopes, self._scopes[:1]
+            count = self.apply("min", self.pure("threads", [], DType.I64), self.index(_MOST_THREADS))
+            self._threads = self.variable(self.apply("sub", count, self.index(1)), _MOST_THREADS) + 1
+            self._scopes = inner
+        return self._threads
 
     def fold(
         self, count: Index, state: State, body: Callable[[Index, State], State], *, unroll: int = 1

@@ -153,6 +153,8 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
             _pointee(operands[0])
         case "zeros":
             _pointee(_result(instruction, 0))
+        case "threads":
+            require(_type(_result(instruction, 0)) == _Type(DType.I64), "does not give an i64")
         case "for":
             _count(instruction, 1 + len(results), len(results), 1)
             count, state = operands[0], _types(results)
