@@ -279,7 +279,7 @@ class LoopsBuilder:
         self._atoms[var] = value
         return var.value
 
-    def threads(self) -> Index:
+    def thread_count(self) -> Index:
         """Known only at run time. It may decide who does which work, but never a result's bits."""
         if self._threads is None:
             inner, self._scopes = self._scopes, self._scopes[:1]
