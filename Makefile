@@ -56,7 +56,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The newest jaxlib, which is one of the peers, needs a newer Python than the oldest that we support.
 bench: $(VENV)/has-bench
+	if python=$$(scripts/newer_python.sh); then $(MAKE) .venv-3.13/has-jax PYTHON="$$python" VENV=.venv-3.13; fi
 	$(BIN)/python -m benchmarks
 
 gpu-check-bundle: $(VENV)/has-jax $(VENV)/has-cuda

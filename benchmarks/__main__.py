@@ -5,27 +5,26 @@ import platform
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
-from importlib import metadata
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
 import numpy as np
 
 from benchmarks import report
-from benchmarks.engines import THREADS
+from benchmarks.engines import NEWEST_XLA, THREADS
 from benchmarks.floor import Machine
 from benchmarks.measure import measure
-from benchmarks.worker import Worker
+from benchmarks.worker import Failure, Worker, installed
 
-PACKAGES = {"tensorkiln": "tensorkiln", "xla": "jaxlib", "iree": "iree-base-compiler"}
+PACKAGES = {"tensorkiln": "tensorkiln", "xla": "jaxlib", NEWEST_XLA: "jaxlib", "iree": "iree-base-compiler"}
 
 
 def parse_engines(_context: click.Context, _parameter: click.Parameter, text: str) -> list[str]:
     names = list(dict.fromkeys("tensorkiln" if name == "tk" else name for name in text.split(",")))
     if unknown := [name for name in names if name not in PACKAGES]:
         raise click.BadParameter(f"no engine is called {unknown[0]!r}; choose from {', '.join(PACKAGES)}")
-    return names
+    return installed(names)
 
 
 @click.command(context_settings={"show_default": True})
@@ -93,7 +92,10 @@ def run_workloads(
 ) -> list[report.Row]:
     from benchmarks import lowering, workloads
 
-    machine, rows = Machine(scratch), []
+    machine, rows, versions = Machine(scratch), [], {}
+    for worker in workers:
+        with suppress(Failure):  # Its cells will say why.
+            versions[worker.name] = worker.request("version", PACKAGES[worker.name])
     table = report.Table(names, [worker.name for worker in workers])
     print(table.header())
     for name in names:
@@ -105,20 +107,17 @@ def run_workloads(
             for worker in workers:
                 worker.close()
         floor = machine.floor(work.operations, work.traffic, work.double_precision)
-        rows.append(report.Row(name, cells, floor))
+        rows.append(report.Row(name, workloads.KINDS[name], cells, floor))
         print(table.row(rows[-1]), flush=True)
         if json_path:  # after each row, so that an interrupted run keeps what it measured
-            save(json_path, rows, machine)
+            save(json_path, rows, machine, versions)
     print(f"\n{THREADS} threads, {machine.peak / 1e9:.0f} GFLOP/s peak in float32")
     for line in table.summary(rows):
         print(line)
     return rows
 
 
-def save(path: Path, rows: Sequence[report.Row], machine: Machine) -> None:
-    versions = {
-        name: found.version for name in PACKAGES.values() for found in metadata.distributions(name=name)
-    }
+def save(path: Path, rows: Sequence[report.Row], machine: Machine, versions: dict[str, str]) -> None:
     document = {
         "machine": {"platform": platform.platform(), "threads": THREADS, "peak_flops": machine.peak},
         "versions": versions,

@@ -1,4 +1,4 @@
-"""The command `python -m benchmarks.chart`: puts a saved run in the docs, as a chart and a table."""
+"""The command `python -m benchmarks.chart`: puts a saved run in the docs, as a chart and tables."""
 
 import json
 import math
@@ -10,12 +10,15 @@ from typing import Any
 
 import click
 
+from benchmarks.engines import NEWEST_XLA
 from benchmarks.floor import Floor
 from benchmarks.measure import Cell
 from benchmarks.report import OURS, Row, duration
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
-PEERS = ("xla", "iree")
+COLUMNS = "Run time", "Over floor", "Cold compile", "Peak memory"
+ROWS_PAGE = "workloads.md"
+TITLES = {OURS: OURS, "xla": "XLA", NEWEST_XLA: "XLA", "iree": "IREE"}
 
 WIDTH, MARGIN, LABEL_WIDTH, TOP, ROW_HEIGHT = 960, 16, 240, 84, 17
 VALUE_WIDTH = 46  # Kept free for the figure at the end of a bar.
@@ -32,11 +35,11 @@ text{fill:#e6edf3}.quiet{fill:#9da7b1}.card{fill:#0d1117;stroke:#3d444d}
 
 def read_row(entry: dict[str, Any]) -> Row:
     cells = {engine: Cell(**cell) for engine, cell in entry["engines"].items()}
-    return Row(entry["name"], cells, Floor(**entry["floor"]))
+    return Row(entry["name"], entry["kind"], cells, Floor(**entry["floor"]))
 
 
 def speed(row: Row) -> float | None:
-    return row.ratio("run_seconds", PEERS)
+    return row.ratio("run_seconds")
 
 
 def times(ratio: float | None) -> str:
@@ -66,7 +69,7 @@ def chart(rows: Sequence[Row]) -> str:
     fixed = [LABEL_WIDTH + VALUE_WIDTH * (1 + (low < 0)) for low, _ in reaches]
     doubling = (WIDTH - MARGIN - sum(fixed)) / sum(high - low for low, high in reaches)
     height = TOP + count * ROW_HEIGHT + 30
-    title = "tensorkiln's speed over that of the faster of XLA and IREE"
+    title = "tensorkiln's speed over that of the fastest peer"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
         f'width="{WIDTH}" height="{height}" role="img">',
@@ -122,48 +125,60 @@ def _text(x: float, y: float, content: str, style: str = "", anchor: str = "star
     return f'<text class="{style}" x="{x:.1f}" y="{y}" text-anchor="{anchor}">{escape(content)}</text>'
 
 
-def table(rows: Sequence[Row]) -> Iterator[str]:
-    columns = {
-        "vs faster peer": [speed(row) for row in rows],
-        "Over floor": [
-            row.cells[OURS].run_seconds / row.floor.seconds if row.cells[OURS].ok else None for row in rows
-        ],
-        "Compile vs XLA": [row.ratio("compile_seconds", ["xla"]) for row in rows],
-        "Memory vs XLA": [row.ratio("memory_bytes", ["xla"]) for row in rows],
-    }
-    columns = {title: ratios for title, ratios in columns.items() if any(ratios)}
+def ratios_of(row: Row) -> list[float | None]:
+    return [speed(row), row.over_floor(), row.ratio("compile_seconds"), row.ratio("memory_bytes")]
 
-    def line(*cells: str) -> str:
-        return f"| {' | '.join(cells)} |"
 
-    def mean(ratios: Sequence[float | None]) -> str:
-        known = [ratio for ratio in ratios if ratio]
-        return times(statistics.geometric_mean(known)) + f" (of {len(known)})" * (len(known) < len(rows))
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
-    yield line("Workload", "tensorkiln", "XLA", "IREE", *columns)
-    yield "|---|" + "--:|" * (3 + len(columns))
-    for row, (ratio, *others) in zip(rows, zip(*columns.values(), strict=True), strict=True):
-        cells = [row.cells.get(engine) for engine in (OURS, *PEERS)]
-        spans = [(duration(cell.run_seconds) if cell.ok else cell.status) if cell else "-" for cell in cells]
+
+def _header(*titles: str) -> list[str]:
+    return [_line(*titles), "|---|" + "--:|" * (len(titles) - 1)]
+
+
+def _mean(ratios: Sequence[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    if not known:
+        return times(None)
+    return times(statistics.geometric_mean(known)) + f" (of {len(known)})" * (len(known) < len(ratios))
+
+
+def table_of_kinds(rows: Sequence[Row]) -> Iterator[str]:
+    yield from _header("Kind of work", "Workloads", *COLUMNS, "Worst run time")
+    kinds = {row.kind: [other for other in rows if other.kind == row.kind] for row in rows}
+    for kind, own in (kinds | {"**All**": rows}).items():
+        means = map(_mean, zip(*map(ratios_of, own), strict=True))
+        yield _line(kind, str(len(own)), *means, times(min(filter(None, map(speed, own)), default=None)))
+
+
+def table_of_workloads(rows: Sequence[Row], engines: dict[str, str]) -> Iterator[str]:
+    yield from _header("Workload", *engines.values(), *COLUMNS)
+    for row in rows:
+        cells = [row.cells[engine] for engine in engines]
+        spans = [duration(cell.run_seconds) if cell.ok else cell.status for cell in cells]
+        ratio, *others = ratios_of(row)
         marked = f"**{times(ratio)}**" if ratio and ratio < 1 else times(ratio)
-        yield line(f"`{row.name}`", *spans, marked, *map(times, others))
-    yield line("Geometric mean", "", "", "", *map(mean, columns.values()))
+        yield _line(f"`{row.name}`", *spans, marked, *map(times, others))
 
 
-def section(document: dict[str, Any], rows: Sequence[Row], image: str) -> str:
-    machine = document["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items())
-    lines = [
-        f"![{headline(rows)}]({image})",
-        "",
-        "Each \"vs\" is the peer's figure over tensorkiln's, so above 1 tensorkiln is better; losses in run",
-        'time are bold. "Over floor" is tensorkiln\'s time over the floor. Measured on '
-        f"{machine['threads']} threads with a",
-        f"float32 peak of {machine['peak_flops'] / 1e9:.0f} GFLOP/s ({versions}).",
-        "",
-        *table(rows),
+def texts(document: dict[str, Any], rows: Sequence[Row], page: Path) -> tuple[str, str]:
+    """The section of the page, and the page of all the rows."""
+    machine, versions = document["machine"], document["versions"]
+    engines = {name: f"{TITLES[name]} {versions.get(name, '')}".strip() for name in rows[0].cells}
+    legend = [
+        "A ratio is the best peer's figure on that workload over tensorkiln's, so above 1 tensorkiln is",
+        'better. "Over floor" is tensorkiln\'s time over the floor. Measured on '
+        f"{machine['threads']} threads with a float32",
+        f"peak of {machine['peak_flops'] / 1e9:.0f} GFLOP/s ({', '.join(engines.values())}).",
     ]
-    return "\n".join(lines)
+    image = f"![{headline(rows)}]({page.with_suffix('.svg').name})"
+    note = f"The table has geometric means; [{ROWS_PAGE}]({ROWS_PAGE}) has every row."
+    origin = f"`python -m benchmarks.chart` writes this page, and its summary in [{page.name}]({page.name})."
+    return (
+        "\n".join([image, "", *legend, note, "", *table_of_kinds(rows)]),
+        "\n".join(["# Workloads", "", origin, "", *legend, "", *table_of_workloads(rows, engines), ""]),
+    )
 
 
 @click.command(context_settings={"show_default": True})
@@ -174,7 +189,7 @@ def section(document: dict[str, Any], rows: Sequence[Row], image: str) -> str:
 def main(results: Path, page: Path) -> None:
     """Replaces what is between the page's two markers with RESULTS, from `python -m benchmarks --json`.
 
-    The chart is written beside the page, as an SVG file of the same name.
+    Beside the page go the chart, as an SVG file of the same name, and all the rows, as workloads.md.
     """
     try:
         document = json.loads(results.read_text())
@@ -187,10 +202,10 @@ def main(results: Path, page: Path) -> None:
     _, found, after = rest.partition(END)
     if not found:
         raise click.ClickException(f"{page} needs the line {BEGIN} and, after it, {END}")
-    image = page.with_suffix(".svg")
-    text = f"{before}{BEGIN}\n\n{section(document, rows, image.name)}\n\n{END}{after}"
-    image.write_text(chart(rows), encoding="utf-8")
-    page.write_text(text, encoding="utf-8")
+    section, all_rows = texts(document, rows, page)
+    page.with_suffix(".svg").write_text(chart(rows), encoding="utf-8")
+    page.with_name(ROWS_PAGE).write_text(all_rows, encoding="utf-8")
+    page.write_text(f"{before}{BEGIN}\n\n{section}\n\n{END}{after}", encoding="utf-8")
     click.echo(headline(rows))
 
 

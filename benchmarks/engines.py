@@ -11,6 +11,7 @@ from benchmarks.language_engines import KilnModel, LlamaCpp
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+NEWEST_XLA = "xla-newest"
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -203,6 +204,6 @@ class OpenVino:
         return np.array(result)
 
 
-ENGINES = {"tensorkiln": Tensorkiln, "xla": Xla, "iree": Iree, "onnxruntime": OnnxRuntime}
-ENGINES |= {"tensorkiln-file": TensorkilnFile, "openvino": OpenVino}
+ENGINES = {"tensorkiln": Tensorkiln, "xla": Xla, NEWEST_XLA: Xla, "iree": Iree}
+ENGINES |= {"tensorkiln-file": TensorkilnFile, "onnxruntime": OnnxRuntime, "openvino": OpenVino}
 ENGINES |= {"tensorkiln-language": KilnModel, "llama.cpp": LlamaCpp}

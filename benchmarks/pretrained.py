@@ -52,9 +52,25 @@ def attend_fused(layer, query, key, value, mask, scaling=None, **_):
 transformers.AttentionInterface.register("onnxruntime", attend_fused)
 
 
-def load(name: str, kind: str, **options: str) -> Plain:
-    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **options)
+def load(name: str | None, kind: str, **options: str) -> Plain:
+    maker = getattr(transformers, kind)
+    model = maker.from_pretrained(name, dtype=torch.float32, **options) if name else seeded(maker)
     return Plain(model.encoder if kind == "WhisperModel" else model).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def seeded(maker: type) -> torch.nn.Module:
+    """A classifier of images in its default size, with random weights under which every layer matters."""
+    torch.manual_seed(0)
+    model = maker(maker.config_class(num_labels=1000))
+    for weight in model.parameters():
+        if weight.ndim == 1:  # Scales and biases start as ones and zeros, which an engine could fold away.
+            weight += 0.2 * torch.randn_like(weight)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0  # It takes one batch's statistics. Without any, activations vanish.
+    model.train()(torch.from_numpy(image(None, 224)))
+    return model
 
 
 def text(name: str, batch: int, length: int) -> np.ndarray:
@@ -65,7 +81,7 @@ def text(name: str, batch: int, length: int) -> np.ndarray:
     return np.array(tokenizer(passages, truncation=True, max_length=length)["input_ids"], np.int64)
 
 
-def image(name: str, side: int) -> np.ndarray:
+def image(name: str | None, side: int) -> np.ndarray:
     """Overlapping discs of every size, which have the edges and the spectrum of a photograph."""
     random, pixels = np.random.default_rng(0), np.zeros((side, side, 3))
     rows, columns = np.indices((side, side))

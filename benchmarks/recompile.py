@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from benchmarks import accuracy, lowering
+from benchmarks.engines import NEWEST_XLA
 from benchmarks.report import OURS, duration, times
-from benchmarks.worker import Failure, Worker
+from benchmarks.worker import Failure, Worker, installed
 from benchmarks.workloads import dense
 from examples.sentence_embedding.encoder import exact_gelu
 
@@ -40,17 +41,17 @@ class Encoder:
 @click.option("--with-start-up", is_flag=True, help="Count each engine's imports and start-up too.")
 def main(rounds: int, with_start_up: bool) -> None:
     """Times each compile in a fresh process, checks its results, and prints the best round."""
-    samples = defaultdict(list)
+    samples, peers = defaultdict(list), installed(["xla", NEWEST_XLA])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         original, changed = Encoder(exact_gelu, folder / "original"), Encoder(jax.nn.silu, folder / "changed")
         cache = {"cache": str(folder / "cache")}
-        # Each line beside the XLA compile that it replaces. The first fills the cache for the others.
+        # Each line beside the XLA compiles that it replaces. The first fills the cache for the others.
         steps = {
-            ("original", "xla, cold"): (original, "xla", {}),
+            **{("original", f"{peer}, cold"): (original, peer, {}) for peer in peers},
             ("original", "tensorkiln, empty cache"): (original, OURS, cache),
             ("original", "tensorkiln, unchanged"): (original, OURS, cache),
-            ("GELU to SiLU", "xla, cold"): (changed, "xla", {}),
+            **{("GELU to SiLU", f"{peer}, cold"): (changed, peer, {}) for peer in peers},
             ("GELU to SiLU", "tensorkiln, warm cache"): (changed, OURS, cache),
         }
         for _ in range(rounds):
@@ -59,9 +60,9 @@ def main(rounds: int, with_start_up: bool) -> None:
             shutil.rmtree(folder / "cache")
 
     best = {label: min(found, key=lambda sample: sample[0]) for label, found in samples.items()}
-    print(f"{'program':14}{'':24}{'compile':>10}{'vs xla':>9}  kernels compiled")
+    print(f"{'program':14}{'':24}{'compile':>10}{'vs best':>9}  kernels compiled")
     for (program, step), (seconds, counts) in best.items():
-        ratio = times(best[program, "xla, cold"][0] / seconds)
+        ratio = times(min(best[program, f"{peer}, cold"][0] for peer in peers) / seconds)
         kernels = f"  {counts['compiled']} of {counts['kernels']}" if counts else ""
         print(f"{program:14}{step:24}{duration(seconds):>10}{ratio:>9}{kernels}")
 

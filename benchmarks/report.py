@@ -17,28 +17,28 @@ LEAST_MEMORY = 1 << 20
 @dataclass(frozen=True)
 class Row:
     name: str
+    kind: str
     cells: dict[str, Cell]
     floor: Floor
 
-    def ratio(self, figure: str, peers: Sequence[str]) -> float | None:
-        """The figure of the fastest-running of these peers over ours: above 1, tensorkiln is better."""
+    def ratio(self, figure: str) -> float | None:
+        """The best of the peers' figures over ours: above 1, tensorkiln is better."""
+        least = LEAST_MEMORY if figure == "memory_bytes" else 0
+        values = {name: getattr(cell, figure) for name, cell in self.cells.items() if cell.ok}
+        known = {name: max(value, least) for name, value in values.items() if value is not None}
+        ours = known.pop(OURS, None)
+        return min(known.values()) / ours if ours and known else None
+
+    def over_floor(self) -> float | None:
         ours = self.cells.get(OURS)
-        healthy = [self.cells[peer] for peer in peers if peer in self.cells and self.cells[peer].ok]
-        if not (ours and ours.ok and healthy):
-            return None
-        pair = [getattr(cell, figure) for cell in (min(healthy, key=lambda cell: cell.run_seconds), ours)]
-        if None in pair:
-            return None
-        if figure == "memory_bytes":
-            pair = [max(value, LEAST_MEMORY) for value in pair]
-        return pair[0] / pair[1]
+        return ours.run_seconds / self.floor.seconds if ours and ours.ok else None
 
     def to_json(self) -> dict[str, Any]:
         cells = {name: asdict(cell) for name, cell in self.cells.items()}
         for cell in cells.values():
             if cell["error"] == float("inf"):  # which JSON cannot say
                 cell["error"] = None
-        return {"name": self.name, "floor": asdict(self.floor), "engines": cells}
+        return {"name": self.name, "kind": self.kind, "floor": asdict(self.floor), "engines": cells}
 
 
 def duration(seconds: float) -> str:
@@ -65,13 +65,9 @@ class Table:
 
     def __init__(self, names: Sequence[str], engines: Sequence[str]) -> None:
         self._width, self._engines = max(map(len, [*names, "workload"])), engines
-        peers = [engine for engine in engines if engine != OURS] if OURS in engines else []
-        self._rivals = {"xla": ["xla"]} if "xla" in peers else {}
-        if peers and peers != ["xla"]:
-            self._rivals["best"] = peers
 
     def header(self) -> str:
-        columns = [*self._engines, *(f"vs {rival}" for rival in self._rivals)]
+        columns = [*self._engines, "vs best"]
         titles = f"{'':{self._width}} | {'run time':{11 * len(columns)}}|{'':23}| cold compile"
         return titles + "\n" + self._line("workload", columns, ["floor", "over floor"], columns)
 
@@ -79,26 +75,18 @@ class Table:
         def figures(figure: str) -> list[str]:
             cells = [row.cells[engine] for engine in self._engines]
             own = [duration(getattr(cell, figure)) if cell.ok else cell.status for cell in cells]
-            return own + [times(row.ratio(figure, peers)) for peers in self._rivals.values()]
+            return [*own, times(row.ratio(figure))]
 
-        ours = row.cells.get(OURS)
-        over = ours.run_seconds / row.floor.seconds if ours and ours.ok else None
-        floor = [duration(row.floor.seconds), times(over)]
+        floor = [duration(row.floor.seconds), times(row.over_floor())]
         return self._line(row.name, figures("run_seconds"), floor, figures("compile_seconds"))
 
     def summary(self, rows: Sequence[Row]) -> Iterator[str]:
-        for rival, peers in self._rivals.items():
-            if not any(row.ratio("run_seconds", peers) for row in rows):
-                continue
-            yield f"Against {'XLA' if rival == 'xla' else 'the faster peer'} (above 1x is better):"
-            for figure, title in FIGURES.items():
-                ratios = {row.name: ratio for row in rows if (ratio := row.ratio(figure, peers))}
-                if not ratios:
-                    continue
+        for figure, title in FIGURES.items():
+            if ratios := {row.name: ratio for row in rows if (ratio := row.ratio(figure))}:
                 mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
                 yield (
-                    f"  {title:<13} geometric mean {times(mean)} over {len(ratios)} of {len(rows)}, "
-                    f"worst {times(ratios[worst])} ({worst})"
+                    f"{title + ',':<13} against the best peer: geometric mean {times(mean)} over "
+                    f"{len(ratios)} of {len(rows)}, worst {times(ratios[worst])} ({worst})"
                 )
 
     def _line(self, name: str, *groups: Sequence[str]) -> str:

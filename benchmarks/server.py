@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 import traceback
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,9 @@ class Server:
         settling = self._time_calls(seconds / 5)
         # Caches make no difference to a call that outlasts the round.
         return statistics.median(settling if settling[0] > seconds else self._time_calls(seconds))
+
+    def version(self, package: str) -> str:
+        return metadata.version(package)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """For an engine with measurements of its own."""

@@ -7,14 +7,27 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.engines import NEWEST_XLA
+
 ROOT = Path(__file__).parent.parent
+# The newest jaxlib needs a newer Python than the oldest that we support, and so an environment of its own.
+NEWEST_PYTHON = os.path.abspath(os.environ.get("NEWEST_XLA_PYTHON") or ROOT / ".venv-3.13/bin/python")
 LOG_LINES, LOG_WIDTH = 60, 200
 # Whether glibc hands a freed result's pages back to the system depends on what the process did earlier, and
 # faulting them in again can triple a peer's time. Peers get the good case always; tensorkiln gets no help.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+
+
+def installed(engines: Sequence[str]) -> list[str]:
+    """Leaves out the newest XLA, and says so, if its environment is missing."""
+    if NEWEST_XLA not in engines or os.path.exists(NEWEST_PYTHON):
+        return list(engines)
+    print(f"{NEWEST_XLA} is left out: {NEWEST_PYTHON} is missing (see NEWEST_XLA_PYTHON)", file=sys.stderr)
+    return [name for name in engines if name != NEWEST_XLA]
 
 
 class Failure(Exception):
@@ -30,6 +43,7 @@ class Worker:
 
     def __init__(self, name: str, timeout: float = 120, warm_up: bool = True, **options: Any) -> None:
         self.name, self._timeout, self._start_arguments = name, timeout, (name, options, warm_up)
+        self._python = NEWEST_PYTHON if name == NEWEST_XLA else sys.executable
         self.start_up_seconds: float | None = None
         self._spawn()
 
@@ -66,7 +80,7 @@ class Worker:
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115 (closed with the process)
         with theirs:
             self._process: subprocess.Popen | None = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-m", "benchmarks.server", str(theirs.fileno())],
+                [self._python, "-X", "faulthandler", "-m", "benchmarks.server", str(theirs.fileno())],
                 cwd=ROOT,
                 env=None if self.name.startswith("tensorkiln") else os.environ | PEER_ENVIRONMENT,
                 stdin=subprocess.DEVNULL,

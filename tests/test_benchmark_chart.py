@@ -12,7 +12,8 @@ from benchmarks.report import Row
 
 def row(name, *seconds):
     cells = [Cell(compile_seconds=1.0, run_seconds=each) if each else Cell("failed") for each in seconds]
-    return Row(name, dict(zip(("tensorkiln", "xla", "iree"), cells, strict=True)), Floor(0.5, 0.25)).to_json()
+    engines = dict(zip(("tensorkiln", "xla", "iree"), cells, strict=True))
+    return Row(name, "Loops" if name == "broken" else "Maps", engines, Floor(0.5, 0.25)).to_json()
 
 
 def run(folder, text):
@@ -30,8 +31,11 @@ def test_wins_losses_and_failures_are_all_shown(tmp_path):
     assert page.startswith("above\n")
     assert page.endswith("\nbelow\n")
     assert "stale" not in page
-    assert f"| `slow` | 2.00 s | 1.00 s | failed | **{chart.times(0.5)}** | {chart.times(4)} |" in page
-    assert "| `broken` | failed |" in page
+    assert f"| Maps | 2 | {chart.times(2**0.5)} |" in page
+    assert "| Loops | 1 | - |" in page
+    rows = (tmp_path / chart.ROWS_PAGE).read_text(encoding="utf-8")
+    assert f"| `slow` | 2.00 s | 1.00 s | failed | **{chart.times(0.5)}** | {chart.times(4)} |" in rows
+    assert "| `broken` | failed |" in rows
     assert run(tmp_path, page) == (0, page)
     image = ElementTree.parse(tmp_path / "page.svg")
     bars = {bar.get("class"): float(bar.get("width")) for bar in image.iterfind("{*}rect")}
@@ -46,3 +50,10 @@ def test_a_page_without_markers_is_left_alone(tmp_path):
 def test_one_lucky_turn_does_not_decide_a_ratio():
     ours, peer = at_one_pace([[2, 2, 2, 1, 2], [3, 1.5, 3, 1.5, 3]])
     assert (ours, peer) == pytest.approx((2, 3))
+
+
+def test_each_figure_is_against_the_peer_that_is_best_at_it():
+    figures = {"tensorkiln": (2, 1), "xla": (1, 8), "xla-newest": (6, 3)}
+    cells = {name: Cell(compile_seconds=x, run_seconds=y) for name, (x, y) in figures.items()}
+    both = Row("", "", cells | {"iree": Cell("wrong", compile_seconds=0.1)}, Floor(1, 1))
+    assert (both.ratio("compile_seconds"), both.ratio("run_seconds")) == (0.5, 3)

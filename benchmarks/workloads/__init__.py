@@ -5,7 +5,16 @@ from fnmatch import fnmatchcase
 
 from benchmarks.workloads import dense, irregular, loops, reductions, streaming
 
-ALL = streaming.WORKLOADS | reductions.WORKLOADS | dense.WORKLOADS | loops.WORKLOADS | irregular.WORKLOADS
+_BY_KIND = {
+    "Elementwise": streaming.WORKLOADS,
+    "Reductions": reductions.WORKLOADS,
+    "Matrix products": dense.PRODUCTS,
+    "Neural networks": dense.NETWORKS,
+    "Loops": loops.WORKLOADS,
+    "Sorts, scans, scatters and transforms": irregular.WORKLOADS,
+}
+ALL = {name: build for group in _BY_KIND.values() for name, build in group.items()}
+KINDS = {name: kind for kind, group in _BY_KIND.items() for name in group}
 
 CORE = (
     "tanh/1024x1024",

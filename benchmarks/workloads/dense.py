@@ -112,7 +112,7 @@ def depthwise(batch: int, size: int, channels: int, window: int, stride: int, ra
     return Program(function, (normal(random, batch, size, size, channels), kernel, normal(random, channels)))
 
 
-WORKLOADS: Workloads = {
+PRODUCTS: Workloads = {
     "matmul/1024": partial(matmul, (1024, 1024), (1024, 1024)),
     "matmul/257x301x259": partial(matmul, (257, 301), (301, 259)),
     "matmul_skinny/4x2048x2048": partial(matmul, (4, 2048), (2048, 2048)),
@@ -123,6 +123,9 @@ WORKLOADS: Workloads = {
     "matmul_transposed/left301x1009x197": partial(matmul_transposed, "km,kn->mn", (1009, 301), (1009, 197)),
     "matmul_f64/512": partial(matmul_f64, (512, 512), (512, 512)),
     "matmul_f64/199x301x203": partial(matmul_f64, (199, 301), (301, 203)),
+}
+
+NETWORKS: Workloads = {
     "causal_attention/1x8x1024x64": partial(causal_attention, 1, 8, 1024, 64),
     "causal_attention/3x5x197x40": partial(causal_attention, 3, 5, 197, 40),
     "mlp_training/256x512": partial(mlp_training, 256, (784, 512, 512, 10)),

@@ -100,6 +100,32 @@ def sampler(size: int, moves: int, random: Random) -> Program:
     return Program(run, (key, factor, normal(random, size)), tolerance=1e-4, trips=moves)
 
 
+def leapfrog(rows: int, features: int, steps: int, random: Random) -> Program:
+    """What NUTS spends its time on: a Hamiltonian path through the posterior of a logistic regression."""
+    interval = 0.05 / rows**0.5
+
+    def run(data, labels, start, momentum):
+        @jax.value_and_grad
+        def potential(weights):
+            logits = data @ weights
+            return jnp.sum(jax.nn.softplus(logits) - labels * logits) + weights @ weights / 2
+
+        def step(state, _):
+            weights, momentum, gradient = state
+            momentum -= interval / 2 * gradient
+            weights += interval * momentum
+            energy, gradient = potential(weights)
+            momentum -= interval / 2 * gradient
+            return (weights, momentum, gradient), energy + momentum @ momentum / 2
+
+        (*end, _), energies = jax.lax.scan(step, (start, momentum, potential(start)[1]), length=steps)
+        return end, energies
+
+    data, truth = normal(random, rows, features), normal(random, features, scale=features**-0.5)
+    labels = (random.logistic(size=rows) < data @ truth).astype(np.float32)
+    return Program(run, (data, labels, truth, normal(random, features)), tolerance=1e-4)
+
+
 WORKLOADS: Workloads = {
     "lstm/100x16x256": partial(lstm, 100, 16, 256),
     "lstm/301x1x50": partial(lstm, 301, 1, 50),
@@ -111,4 +137,6 @@ WORKLOADS: Workloads = {
     "heat/67x101x301": partial(heat, 67, 101, 301),
     "sampler/64x500": partial(sampler, 64, 500),
     "sampler/5x1000": partial(sampler, 5, 1000),
+    "leapfrog/10000x54x63": partial(leapfrog, 10000, 54, 63),
+    "leapfrog/1000x25x255": partial(leapfrog, 1000, 25, 255),
 }

@@ -1,4 +1,4 @@
-"""Pretrained models in int8 and bf16, beside other engines: `python -m benchmarks.narrow_models`."""
+"""Pretrained models in f32, int8 and bf16, beside other engines: `python -m benchmarks.pretrained_models`."""
 
 import logging
 import shutil
@@ -22,20 +22,23 @@ from benchmarks.stored import compiled, exported, folder_option, stored
 from benchmarks.worker import Failure, Worker
 
 # The name on Hugging Face, the class, and the function of pretrained.py that makes the input, with its sizes.
+# A model with no name has seeded weights.
 MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "BertModel", "text", 8, 128),
     "distilbert": ("distilbert/distilbert-base-uncased", "DistilBertModel", "text", 1, 128),
     "vit": ("google/vit-base-patch16-224", "ViTForImageClassification", "image", 224),
     "dinov2": ("facebook/dinov2-small", "Dinov2Model", "image", 224),
     "resnet": ("microsoft/resnet-50", "ResNetForImageClassification", "image", 224),
+    "convnext": (None, "ConvNextForImageClassification", "image", 224),
+    "mobilenet": (None, "MobileNetV2ForImageClassification", "image", 224),
     "whisper": ("openai/whisper-tiny", "WhisperModel", "sound", 30),
     "wav2vec2": ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", "sound", 5),
 }
-CONVOLVING = "resnet", "whisper", "wav2vec2"
-OPTIONS = {"int8": {"quantize": "int8"}, "bf16": {"precision": "bf16"}, "f32": {}}
-PEERS = {"int8": "onnxruntime", "bf16": "openvino", "f32": "openvino"}
+WITHOUT_ATTENTION = "resnet", "convnext", "mobilenet"
+CONVOLVING = *WITHOUT_ATTENTION, "whisper", "wav2vec2"
+OPTIONS = {"f32": {}, "int8": {"quantize": "int8"}, "bf16": {"precision": "bf16"}}
 TURN_SECONDS = 0.2
-WRONG = 0.7  # Unrelated results have a relative error of 1 or more.
+WRONG = {"f32": 1e-3, "int8": 0.7, "bf16": 0.7}  # Unrelated results have a relative error of 1 or more.
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Model:
 
     name: str
     folder: Path
+    from_pytorch: bool
 
     @cached_property
     def module(self):
@@ -76,8 +80,10 @@ class Model:
 
             return torch.export.export(self.module, (self.argument,))
 
-        source = partial(exported, self.folder / "model.pt2", export)
-        return compiled(self.folder / self.name, source, **OPTIONS[kind])
+        if self.from_pytorch:
+            source = partial(exported, self.folder / "model.pt2", export)
+            return compiled(self.folder / "pytorch", source, **OPTIONS[kind])
+        return compiled(self.folder / "onnx", self.onnx, **OPTIONS[kind])
 
     def onnx(self, fused: bool = False) -> Path:
         def write(path: Path) -> None:
@@ -96,18 +102,22 @@ class Model:
 
         return stored(self.folder / ("fused.onnx" if fused else "model.onnx"), write)
 
-    def peer_files(self, kind: str) -> dict[str, Path]:
-        """By the name of each setting that is worth trying."""
+    def engines(self, kind: str) -> dict[str, tuple[str, dict, Path]]:
+        """Ours, then each setting of a peer that is worth trying: the engine, its options and its file."""
+        ours = {report.OURS: ("tensorkiln-file", {}, self.kiln(kind))}
+        onnxruntime = "onnxruntime", {"dimensions": {}}
         if kind != "int8":
-            return {kind: self.onnx()}
-        settings = ["products", "fused"] if self.name != "resnet" else ["products"]
+            peers = {"openvino": ("openvino", {"precision": kind}, self.onnx())}
+            return ours | peers | ({"onnxruntime": (*onnxruntime, self.onnx())} if kind == "f32" else {})
+        settings = ["products"] if self.name in WITHOUT_ATTENTION else ["products", "fused"]
         settings += ["convolutions"] if self.name in CONVOLVING else []
-        return {x: stored(self.folder / f"int8-{x}.onnx", partial(self._quantize, x)) for x in settings}
+        files = {x: stored(self.folder / f"int8-{x}.onnx", partial(self._quantize, x)) for x in settings}
+        return ours | {f"onnxruntime, {x}": (*onnxruntime, file) for x, file in files.items()}
 
     def _quantize(self, setting: str, path: Path) -> None:
         from onnxruntime import quantization
 
-        if setting == "products" or self.name == "resnet":
+        if setting == "products" or self.name in WITHOUT_ATTENTION:
             quantization.quant_pre_process(self.onnx(), path, skip_symbolic_shape=True)
         else:
             shutil.copy(self.onnx(fused=True), path)
@@ -122,24 +132,20 @@ class Model:
 
 
 def compare(model: Model, kind: str, rounds: int) -> tuple[float, bool]:
-    """Prints each of the peer's settings. Returns the ratio to the fastest, and whether we err no more."""
-    files, expected = {report.OURS: model.kiln(kind)} | model.peer_files(kind), model.expected()
-    options = {"dimensions": {}} if kind == "int8" else {"precision": kind}
+    """Prints each peer's figures. Returns the ratio to the fastest, and whether we err no more."""
+    engines, expected = model.engines(kind), model.expected()
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker("tensorkiln-file", warm_up=False))]
-        workers += [
-            stack.enter_context(Worker(PEERS[kind], warm_up=False, **options)) for _ in list(files)[1:]
-        ]
+        workers = [stack.enter_context(Worker(x, warm_up=False, **y)) for x, y, _ in engines.values()]
         errors = []
-        for worker, file in zip(workers, files.values(), strict=True):
+        for worker, (*_, file) in zip(workers, engines.values(), strict=True):
             worker.request("compile", Case(file, model.inputs))
             (result,), _ = worker.request("run")
             errors.append(accuracy.relative_error(result, expected))
-        if not errors[0] < WRONG:
-            raise Failure("failed", f"tensorkiln's relative error is {errors[0]:.2f}", "")
+        if not errors[0] < WRONG[kind]:
+            raise Failure("failed", f"tensorkiln's relative error is {errors[0]:.1e}", "")
         seconds = in_turns(workers, lambda worker: worker.request("time", TURN_SECONDS), rounds)
-    ours, *theirs = zip(seconds, errors, files, strict=True)
-    theirs.sort(key=lambda row: (not row[1] < WRONG, row[0]))
+    ours, *theirs = zip(seconds, errors, engines, strict=True)
+    theirs.sort(key=lambda row: (not row[1] < WRONG[kind], row[0]))
     lead = f"{model.name:12}{report.duration(ours[0]):>11}{ours[1]:>9.1e}"
     for time, error, setting in theirs:
         ratio = report.times(time / ours[0])
@@ -151,20 +157,27 @@ def compare(model: Model, kind: str, rounds: int) -> tuple[float, bool]:
 @click.command(context_settings={"show_default": True})
 @click.argument("chosen", nargs=-1, type=click.Choice([*MODELS, *OPTIONS]))
 @click.option("--rounds", type=click.IntRange(min=1), default=7)
+@click.option("--from-pytorch", is_flag=True, help="Compile PyTorch's export, and not the peers' ONNX file.")
+@click.option("--prepare", is_flag=True, help="Only export and compile, and time nothing.")
 @folder_option
-def main(chosen: tuple[str, ...], rounds: int, folder: Path) -> None:
-    """Name models or types to run only those. By default it runs every model, in int8 and bf16."""
+def main(chosen: tuple[str, ...], rounds: int, from_pytorch: bool, prepare: bool, folder: Path) -> None:
+    """Name models or types to run only those. By default it runs every model, in f32."""
     names, problems = [x for x in MODELS if x in chosen] or list(MODELS), []
     folder.mkdir(parents=True, exist_ok=True)
-    for kind in [x for x in OPTIONS if x in chosen] or ["int8", "bf16"]:
+    for kind in [x for x in OPTIONS if x in chosen] or ["f32"]:
         if kind == "bf16" and not Machine(folder).instruction_peak("bf16"):
             print("bf16 is skipped: this CPU has no instruction for it")
             continue
-        print(f"{kind:12}{'tensorkiln':>11}{'error':>9}{PEERS[kind]:>13}{'error':>9}{'ratio':>8}  setting")
+        if prepare:
+            for name in names:
+                (model := Model(name, folder / name, from_pytorch)).engines(kind)
+                model.expected()
+            continue
+        print(f"{kind:12}{'tensorkiln':>11}{'error':>9}{'peer':>13}{'error':>9}{'ratio':>8}")
         rows = []
         for name in names:
             try:
-                rows.append(compare(Model(name, folder / name), kind, rounds))
+                rows.append(compare(Model(name, folder / name, from_pytorch), kind, rounds))
             except Failure as failure:
                 problems.append(f"{name} in {kind} {failure.kind}: {failure}\n{failure.log}")
         if rows:
