@@ -4,7 +4,7 @@
 #include <time.h>
 
 #include "call.h"
-#include "pool.h"
+#include "shares.h"
 
 /* What a span of time ends with, unless it is a kernel's number. many_cores.py has the same. */
 enum { COPY = -1, END = -2, LAUNCH = -3, TASK = -4 };
@@ -38,11 +38,11 @@ static void note(int64_t ending) {
   notes.count++;
 }
 
-bool tk_pool_acquire(void) { return true; }
+tk_team *tk_pool_enter(uint64_t scale) { return (tk_team *)&notes; }
 
-void tk_pool_release(void) {}
+void tk_pool_leave(tk_team *team) {}
 
-void tk_pool_launch(tk_task task, const void *closure, int64_t count, int64_t threads) {
+void tk_pool_launch(tk_team *team, tk_task task, const void *closure, int64_t count, int64_t threads) {
   note(LAUNCH);
   for (int64_t i = 0; i < count; i++) task(closure, i, i + 1, 0), note(TASK);
 }
@@ -75,29 +75,30 @@ int32_t idle(tk_context *context, void *const *buffers, const int64_t *sizes, co
   return 0;
 }
 
+typedef struct {
+  double clock;
+  int64_t front, back, length, step;
+} member;
+
 /* When the last thread would finish tasks of these times. Each takes chunks from the front of its own share,
  * and then from the back of the shares 1, 2, 4... places on. */
 double deal(const double *tasks, int64_t count, int64_t threads, double nanoseconds_per_doubling) {
   double work = 0, last = 0;
   for (int64_t i = 0; i < count; i++) work += tasks[i];
-  int64_t size = 2;
-  while (size * 2 * 1500 <= work) size *= 2;
-  size = fmin(size, fmin(count, threads));
-  struct {
-    double clock;
-    int64_t front, back, quarter, step;
-  } team[size];
+  int64_t worth = tk_threads_worth(work), size = fmin(worth, fmin(count, threads));
+  int64_t reach = tk_is_brief(worth, size) ? 1 : size;
+  member team[size];
   for (int64_t i = 0; i < size; i++) {
-    int64_t front = count * i / size, back = count * (i + 1) / size;
-    team[i] = (__typeof__(team[0])){0, front, back, (back - front + 3) / 4, 0};
+    int64_t front = i ? team[i - 1].back : 0, length = count / size + (i < count % size);
+    team[i] = (member){0, front, front + length, length, 0};
   }
   for (;;) {
     int64_t next = -1;
     for (int64_t i = 0; i < size; i++)
-      if (team[i].step < size && (next < 0 || team[i].clock < team[next].clock)) next = i;
+      if (team[i].step < reach && (next < 0 || team[i].clock < team[next].clock)) next = i;
     if (next < 0) return last + nanoseconds_per_doubling * log2(size);
-    __typeof__(team[0]) *thread = &team[next], *share = &team[(next + thread->step) % size];
-    int64_t chunk = fmin(share->quarter, (share->back - share->front + 1) / 2);
+    member *thread = &team[next], *share = &team[(next + thread->step) % size];
+    int64_t chunk = tk_chunk(share->length, share->back - share->front);
     if (!chunk) thread->step = thread->step ? 2 * thread->step : 1;
     while (chunk--) thread->clock += tasks[share == thread ? share->front++ : --share->back];
     last = fmax(last, thread->clock);

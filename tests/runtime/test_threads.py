@@ -14,8 +14,10 @@ COUNT_TASKS = """static void count(const void *closure, int64_t begin, int64_t e
                    for (int64_t i = begin; i < end; i++) ((int64_t *)closure)[i]++;
                  }"""
 # No task ends until all have begun, so this returns only if every thread really takes part.
+# Each is long enough to be worth a thread.
 MEET = """static void meet(const void *closure, int64_t begin, int64_t end, int64_t worker) {
             void *const *b = closure;
+            for (volatile int i = 0; i < 100000; i++) continue;
             ((int64_t *)b[2])[begin] = worker;
             ((float *)b[3])[begin] = ((float *)b[1])[0] * ((float *)b[1])[1];
             __atomic_fetch_sub((int64_t *)b[4], 1, __ATOMIC_SEQ_CST);
@@ -35,7 +37,7 @@ def meeting(ftz=False):
     return program([i64(), f32(2)], [i64(3), f32(3), i64()], main, prelude=MEET, ftz=ftz)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("threads", [1, 2, 3, 8, 67])
 def test_every_task_runs_once(threads):
     executable = tk.Executable(counter(), threads=threads)
     for count in (0, 1, 2, 3, 7, 31, 33, 64, 257, 10_001):
@@ -74,6 +76,63 @@ def test_workers_take_part_after_parking_and_after_a_fork(tmp_path):
             print(os.waitpid(child, 0)[1])
     """
     assert run_python(script, tmp_path / "m.kiln") == "0"
+
+
+def test_a_child_has_the_whole_pool_though_its_parent_was_in_a_call(tmp_path):
+    save(meeting(), tmp_path / "meet.kiln")
+    save(counter(), tmp_path / "count.kiln")
+    script = """
+        import os, signal, sys, threading, numpy as np, tensorkiln as tk
+        meet, count = (tk.load(path, threads=3) for path in sys.argv[1:])
+        def keep_calling():
+            while True: count(np.zeros(100_000, np.int64))
+        for _ in range(2): threading.Thread(target=keep_calling, daemon=True).start()
+        for _ in range(10):
+            count(np.zeros(100_000, np.int64))
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(sorted(meet(0, np.ones(2, "f"))[0]) != [0, 1, 2])
+            assert os.waitpid(child, 0)[1] == 0
+        os._exit(0)
+    """
+    run_python(script, tmp_path / "meet.kiln", tmp_path / "count.kiln")
+
+
+def test_two_callers_at_once_each_get_workers(tmp_path):
+    """Once both are in the pool, a task of either ends only when all tasks of both have begun."""
+    prelude = """static void nothing(const void *closure, int64_t begin, int64_t end, int64_t worker) {}
+                 static void meet(int64_t *arrived, int64_t all) {
+                   __atomic_fetch_add(arrived, 1, __ATOMIC_SEQ_CST);
+                   while (__atomic_load_n(arrived, __ATOMIC_SEQ_CST) < all) continue;
+                 }
+                 static void task(const void *closure, int64_t begin, int64_t end, int64_t worker) {
+                   void *const *b = closure;
+                   ((int64_t *)b[1])[begin] = worker;
+                   meet((int64_t *)b[0] + 1, 8);
+                 }"""
+    main = """c->api->launch(c, nothing, b, 2);
+              meet(b[0], 2);
+              c->api->launch(c, task, b, 4);
+              meet((int64_t *)b[0] + 2, 2)"""
+    save(program([i64(3)], [i64(4)], main, prelude=prelude), tmp_path / "m.kiln")
+    script = """
+        import signal, sys, numpy as np, tensorkiln as tk
+        from concurrent.futures import ThreadPoolExecutor
+        signal.alarm(60)
+        executable, arrived = tk.load(sys.argv[1], threads=8), np.zeros(3, np.int64)
+        with ThreadPoolExecutor(2) as callers:
+            print([sorted(x.tolist()) for x, in callers.map(executable, [arrived] * 2)])
+    """
+    assert run_python(script, tmp_path / "m.kiln") == "[[0, 1, 2, 3], [0, 1, 2, 3]]"
+
+
+def test_tiny_tasks_come_to_be_left_to_the_caller():
+    """Only the caller, alone, gets all the tasks in one piece."""
+    prelude = """static void note(const void *closure, int64_t begin, int64_t end, int64_t worker) {
+                   if (end - begin == 64) ++*(int64_t *)closure;
+                 }"""
+    main = "*(int64_t *)b[0] = 0; for (int i = 0; i < 10000; i++) c->api->launch(c, note, b[0], 64)"
+    assert tk.Executable(program([], [i64()], main, prelude=prelude), threads=64)()[0] > 0
 
 
 def test_the_floating_point_mode_is_set_on_every_thread_and_restored(tmp_path):

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "pool.h"
 #include "problem.h"
 #include "system.h"
 
@@ -71,10 +70,15 @@ static void *workspace(tk_context *context, int64_t bytes) {
 
 static void launch(tk_context *context, tk_task task, const void *closure, int64_t count) {
   tk_call *call = (tk_call *)context;
-  if (count > 1 && context->threads > 1 && (call->holds_pool || (call->holds_pool = tk_pool_acquire())))
-    tk_pool_launch(task, closure, count, context->threads);
+  if (count > 1 && context->threads > 1 && (call->team || (call->team = tk_pool_enter(call->scale))))
+    tk_pool_launch(call->team, task, closure, count, context->threads);
   else if (count > 0)
     task(closure, 0, count, 0);
+}
+
+static void leave_pool(tk_call *call) {
+  if (call->team) tk_pool_leave(call->team);
+  call->team = NULL;
 }
 
 typedef struct {
@@ -117,8 +121,7 @@ static void record_nothing(tk_context *context, int64_t kernel) { (void)context,
 static int32_t call_host(tk_context *context, int64_t site, void *const *buffers) {
   tk_call *call = (tk_call *)context;
   if (!call->outside) return fail(context, TK_HOST_ERROR, "the program needs the process that compiled it", NULL, 0), 1;
-  if (call->holds_pool) tk_pool_release(); /* A callback may run programs of its own. */
-  call->holds_pool = false;
+  leave_pool(call); /* A callback may run programs of its own. */
   tk_float_mode mode = tk_float_mode_swap(call->caller_mode);
   int status = call->outside->call(call->outside, call->callbacks, site, buffers);
   tk_float_mode_swap(mode);
@@ -134,15 +137,15 @@ void tk_call_prepare(tk_call *call, int64_t threads) {
   call->interrupted = NULL;
   call->outside = NULL;
   call->status = TK_OK;
-  call->holds_pool = false;
+  call->scale = 0;
+  call->team = NULL;
   call->next_poll = 0;
   call->workspace = NULL;
   call->blocks = NULL;
 }
 
 static int32_t finish(tk_call *call, int32_t returned) {
-  if (call->holds_pool) tk_pool_release();
-  call->holds_pool = false;
+  leave_pool(call);
   while (call->blocks) release(&call->context, call->blocks + 1);
   call->workspace = NULL;
   if (returned) fail(&call->context, -1, "the program failed with status {0}", &(int64_t){returned}, 1);

@@ -7,6 +7,7 @@
 #include "abi.h"
 #include "float_mode.h"
 #include "memory.h"
+#include "pool.h"
 
 /* The functions of the process that a program calls. A failure leaves its reason in `tk_problem`. */
 typedef struct tk_outside {
@@ -20,12 +21,13 @@ typedef struct tk_call {
   void *host;
   const tk_outside *outside;
   const void *callbacks; /* For `outside`. */
+  uint64_t scale;        /* For `tk_pool_enter`: equal for calls whose run-time sizes are alike. */
   /* The first error. */
   int32_t status;
   char message[1024];
 
   tk_float_mode caller_mode;
-  bool holds_pool;
+  tk_team *team;
   int64_t next_poll;
   void *workspace;
   tk_block *blocks; /* What the program has not released; a failing one need not. */

@@ -97,9 +97,10 @@ uint32_t tk_crc32(const void *data, int64_t bytes, int64_t threads) {
   _Atomic uint32_t sum = multiply(~0u, power_of_x(8 * bytes)); /* ZIP starts from all ones. */
   message whole = {data, bytes, &sum};
   int64_t tasks = (bytes + TASK_BYTES - 1) / TASK_BYTES;
-  if (tasks > 1 && threads > 1 && tk_pool_acquire()) {
-    tk_pool_launch(add_piece, &whole, tasks, threads);
-    tk_pool_release();
+  tk_team *team = tasks > 1 && threads > 1 ? tk_pool_enter(0) : NULL;
+  if (team) {
+    tk_pool_launch(team, add_piece, &whole, tasks, threads);
+    tk_pool_leave(team);
   } else {
     add_piece(&whole, 0, tasks, 0);
   }

@@ -232,6 +232,8 @@ static int compute(tk_frame *frame) {
   call.interrupted = frame->interrupted;
   call.host = frame->host;
   call.outside = model->outside, call.callbacks = frame->callbacks;
+  for (const int64_t *size = frame->sizes; size < frame->next_size; size++)
+    call.scale = call.scale * 67 + (uint64_t)__builtin_clzll((uint64_t)*size | 1);
   if (frame->profile) tk_profile_begin(frame->profile, &call.context);
   if (!tk_call_main(&call, run, model->file->ftz, frame->buffers, frame->sizes, model->constants)) return TK_OK;
   return tk_fail(call.status, "%s", call.message);
