@@ -52,9 +52,9 @@ def schedules(source, target, options, most, most_kernels):
     for kernel in heaviest_first(listing.call_args.args[0][gpu].plans[0])[:most_kernels]:
         decisions = plain_job(kernel, gpu).lower().decisions
         for pins in alternatives(decisions, most):
-            ((number, position),) = pins
-            subject, costs, chosen = decisions[number]
-            choice, cost = list(costs.items())[position]
+            number = next(n for n, x in enumerate(decisions) if x[:2] == pins[0][:2])
+            subject, _, costs, chosen = decisions[number]
+            choice, cost = next(x for x in costs.items() if str(x[0]) == pins[0].choice)
             facts = {
                 "decision": f"{kernel.name}, decision {number}: {subject}",
                 "choice": str(choice),

@@ -19,7 +19,7 @@ def pytest_configure(config):
     directory = tempfile.TemporaryDirectory(prefix="tensorkiln-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(directory.cleanup)
     config.add_cleanup(environment.undo)
-    settings = ("CACHE_", "COMPILE_JOBS", "EXPLAIN_MISSES", "FAIL_ON_MISS", "REMOTE_CACHE")
+    settings = ("CACHE_", "COMPILE_JOBS", "EXPLAIN_MISSES", "FAIL_ON_MISS", "REMOTE_CACHE", "TUNE")
     for name in list(os.environ):
         if name.startswith(tuple(f"TENSORKILN_{setting}" for setting in settings)):
             environment.delenv(name)

@@ -88,3 +88,14 @@ def test_a_dump_shows_each_choice_and_those_that_lost(tmp_path):
     costs = [float(line.split()[1]) for line in on_cpu.partition("its register tile\n")[2].splitlines()[:7]]
     assert costs == sorted(costs)
     assert "in registers" in on_gpu
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "gpu-sim"])
+def test_no_two_candidates_of_a_decision_print_alike(target):
+    selection = select_targets(target, host_target())
+    family, user = family_of(selection.targets[0]), UserParts([], Linking(), selection.targets, Options())
+    for function, *arguments in PROGRAMS.values():
+        lowered = lower_module(module_of(graph_of(lower(function, *arguments))), [family])
+        for kernel in lowered.families[family].plans[0].kernels():
+            for decision in user.job(kernel, selection.targets[0]).lower().decisions:
+                assert len(set(map(str, decision.costs))) == len(decision.costs), decision

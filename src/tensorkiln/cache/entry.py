@@ -23,7 +23,7 @@ from tensorkiln.base.memory import require_memory
 
 Piece = bytes | memoryview
 
-KERNEL, PROGRAM = "kernel", "program"
+KERNEL, PROGRAM, TUNING = "kernel", "program", "tuning"
 NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.[a-z]{1,16}")
 
 _MAGIC = b"TKCACHE1"

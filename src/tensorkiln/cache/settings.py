@@ -14,6 +14,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 _SHORTEST_KEY = 16
 _LONGEST_TIMEOUT = 86400
+_TUNING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,27 @@ def read_limits() -> Limits:
     )
 
 
+def read_tuning(tune: object, seconds: float | None) -> float | None:
+    """The seconds that tuning may take, or None if it is off."""
+    if tune is None:
+        tune = seconds is not None or is_switched_on("TENSORKILN_TUNE")
+    if not isinstance(tune, bool):
+        raise CompileError(f"tune must be True or False, but is {tune!r}; tune_seconds sets the budget")
+    if not tune:
+        return None
+    value = (_variable("TENSORKILN_TUNE_SECONDS") or _TUNING_SECONDS) if seconds is None else seconds
+    if not 0 <= _number(value) < math.inf:
+        raise CompileError(f"the seconds for tuning must be a finite number of at least 0, but are {value!r}")
+    return _number(value)
+
+
+def _number(value: float | str) -> float:
+    try:
+        return float(value)
+    except (OverflowError, TypeError, ValueError):
+        return math.nan
+
+
 def read_remote(remote: RemoteCache | str | os.PathLike[str] | None) -> RemoteSettings | None:
     """None stands for the environment's remote cache, and an empty URL for none."""
     if remote is None:
@@ -103,10 +125,7 @@ def read_remote(remote: RemoteCache | str | os.PathLike[str] | None) -> RemoteSe
 
 def _timeout(given: float | None) -> float:
     value = (_variable("TENSORKILN_REMOTE_CACHE_TIMEOUT") or 5) if given is None else given
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError):
-        seconds = math.nan
+    seconds = _number(value)
     if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise CompileError(
             f"the remote cache's time-out must be above 0 and at most {_LONGEST_TIMEOUT} seconds, "

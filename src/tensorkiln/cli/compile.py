@@ -91,6 +91,8 @@ if TYPE_CHECKING:
 )
 @click.option("--precision", type=click.Choice(["bf16", "tf32"]), help="Let products round their operands.")
 @click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Store products' weights in this type.")
+@click.option("--tune", is_flag=True, help="Time kernels' candidates here, and remember the winners.")
+@click.option("--tune-seconds", type=float, metavar="S", help="Tune for at most so long.  [default: 60]")
 @click.option("--check-indices", is_flag=True, help="Make an index out of range an error (PyTorch and ONNX).")
 @click.option("--ftz", is_flag=True, help="Flush subnormal numbers to zero.")
 @click.option(
@@ -118,6 +120,8 @@ def command(
     substitute: tuple[str, ...],
     precision: str | None,
     quantize: str | None,
+    tune: bool,
+    tune_seconds: float | None,
     check_indices: bool,
     ftz: bool,
     ptxas: str | None,
@@ -173,6 +177,8 @@ def command(
             substitute=list(map(_read_substitute, substitute)),
             precision=precision,
             quantize=quantize,
+            tune=tune or None,
+            tune_seconds=tune_seconds,
             check_indices=check_indices,
             ftz=ftz,
             ptxas=ptxas,
@@ -187,6 +193,8 @@ def command(
     assert report is not None
     for miss in report.misses if explain_misses else ():
         click.echo(text.printable(f"missed {miss}"), err=True)
+    for winner in report.winners:
+        click.echo(f"tuned {winner}", err=True)
     click.echo(
         f"{text.printable(output)}: {text.counted(report.kernels, 'kernel')}, {report.compiled} compiled, "
         f"{text.counted(report.cache_hits, 'cache hit')}, {text.duration(report.seconds)}",

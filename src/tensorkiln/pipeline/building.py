@@ -68,7 +68,9 @@ def build(
         convention = graphs_of(module.entries[0].program)[0].convention
         hosting = Hosting(convention or Convention(), list(lowered.families[families[0]].plans[0].sites))
     del module  # With it go the weights that were packed.
-    artifact = build_lowered(outline, lowered, user, selection, caching, executor, dump_dir, progress)
+    artifact = build_lowered(
+        outline, lowered, user, selection, caching, executor, dump_dir, progress, request.tuning_seconds
+    )
     return artifact, user.files, hosting
 
 
@@ -81,6 +83,7 @@ def build_lowered(
     executor: Executor | None = None,
     dump_dir: Path | None = None,
     progress: Progress | None = None,
+    tuning_seconds: float | None = None,
 ) -> Artifact:
     by_name = {family.name: own for family, own in lowered.families.items()}
     if own := by_name.get(GPUS.name):
@@ -89,6 +92,10 @@ def build_lowered(
         by_name[GPUS.name] = own._replace(plans=tuple(adapted))
     plans = {target: by_name[family_of(target).name] for target in selection.targets}
     jobs = _list_jobs(plans, user)
+    if tuning_seconds is not None:
+        from tensorkiln.pipeline.tuning.search import tune
+
+        jobs = tune(jobs, plans, tuning_seconds, caching, executor, progress)
     if dump_dir:
         for listed, target in {tuple(listed): target for target, listed in jobs.items()}.items():
             dump_code(dump_dir, plans[target].plans, listed, target)

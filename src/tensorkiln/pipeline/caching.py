@@ -7,14 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorkiln.artifact.model import Artifact
 from tensorkiln.base.errors import CompileError, LoadError
 from tensorkiln.base.files import are_unchanged
 from tensorkiln.base.hosting import Hosting, read_hosting
 from tensorkiln.base.options import Options
-from tensorkiln.base.report import Miss, Report
+from tensorkiln.base.report import Miss, Report, Winner
 from tensorkiln.cache import settings
 from tensorkiln.cache.entry import Entry, Key
 from tensorkiln.cache.layers import LARGE_BYTES, Cache
@@ -63,10 +64,14 @@ def open_caching(
 class NoCaching:
     """Finds nothing and keeps nothing, but counts."""
 
+    fails_on_miss = False
+
     def __init__(self, explains: bool) -> None:
         self._explains = explains
         self._kernels = self._compiled = self._hits = 0
         self._misses: list[Miss] = []
+        self._winners: tuple[Winner, ...] = ()
+        self._may_improve = False
 
     def __enter__(self) -> Self:
         return self
@@ -99,8 +104,17 @@ class NoCaching:
     ) -> bytes:
         return build()
 
+    def find_tuning(self, job: Job) -> dict[str, Any]:
+        return {}
+
+    def keep_tuning(self, job: Job, record: dict[str, Any]) -> None:
+        pass
+
+    def note_tuning(self, winners: Sequence[Winner], is_finished: bool) -> None:
+        self._winners, self._may_improve = tuple(winners), not is_finished
+
     def report(self, seconds: float) -> Report:
-        return Report(self._kernels, self._compiled, self._hits, seconds, tuple(self._misses))
+        return Report(self._kernels, self._compiled, self._hits, seconds, tuple(self._misses), self._winners)
 
     def _look_up(self, jobs: Sequence[Job]) -> dict[Job, KernelCode]:
         return {}
@@ -115,11 +129,12 @@ class Caching(NoCaching):
         self, cache: Cache, targets: Sequence[Target], options: Options, fails_on_miss: bool, explains: bool
     ) -> None:
         super().__init__(explains)
-        self._cache, self._targets, self._fails_on_miss = cache, targets, fails_on_miss
+        self._cache, self._targets, self.fails_on_miss = cache, targets, fails_on_miss
         self._context = functools.cache(functools.partial(keys.context, options=options))
         self._prints_misses = settings.is_switched_on("TENSORKILN_EXPLAIN_MISSES")
         self._program: Key | None = None
         self._keys: dict[Job, Key] = {}
+        self._tunings: list[str] = []
 
     def __exit__(self, *_: object) -> None:
         self._cache.close()
@@ -135,7 +150,8 @@ class Caching(NoCaching):
                 file = open_file(found.payload)
                 uses = found.metadata["uses"]
                 self._kernels, self._hits = found.metadata["kernels"], len(uses)
-                self._cache.touch(uses)  # The next edit will want them.
+                self._winners = tuple(Winner(*x) for x in found.metadata["winners"])
+                self._cache.touch([*uses, *found.metadata["tunings"]])  # The next edit will want them.
                 self._cache.share(self._program, uses)
                 hosting = found.metadata.get("hosting")
                 return file, hosting and read_hosting(hosting)
@@ -145,8 +161,13 @@ class Caching(NoCaching):
         self, artifact: Artifact, files: Mapping[str, str | None], hosting: Hosting | None
     ) -> None:
         uses = [key.name for key in self._keys.values()]
-        if self._program and artifact.constants.size <= self._cache.limits.size // 8:
+        if (
+            self._program
+            and not self._may_improve
+            and artifact.constants.size <= self._cache.limits.size // 8
+        ):
             metadata = {"kernels": self._kernels, "uses": uses, "files": dict(files), "hosting": hosting}
+            metadata |= {"winners": list(map(astuple, self._winners)), "tunings": self._tunings}
             self._cache.put_pieces(self._program, pieces_of(artifact), metadata)
         self._cache.share(self._program or Key("kernels", {"uses": " ".join(uses)}), uses)
 
@@ -161,6 +182,14 @@ class Caching(NoCaching):
         if entry is None:
             self._cache.put(entry := Entry(key, build()))
         return entry.payload
+
+    def find_tuning(self, job: Job) -> dict[str, Any]:
+        key = keys.tuning_key(job.kernel.text, job.target, job.options)
+        self._tunings.append(key.name)
+        return entry.metadata if (entry := self._cache.get(key)) else {}
+
+    def keep_tuning(self, job: Job, record: dict[str, Any]) -> None:
+        self._cache.put(Entry(keys.tuning_key(job.kernel.text, job.target, job.options), b"", record))
 
     def _is_worth_keeping(self, parts: Sequence[bytes | memoryview]) -> bool:
         size = sum(map(len, parts))
@@ -187,12 +216,12 @@ class Caching(NoCaching):
         return {job: KernelCode(entry.payload, entry.metadata) for job, entry in found if entry}
 
     def _note_misses(self, jobs: Sequence[Job]) -> None:
-        if not jobs or not (self._explains or self._prints_misses or self._fails_on_miss):
+        if not jobs or not (self._explains or self._prints_misses or self.fails_on_miss):
             return
         self._misses = [
             Miss(job.kernel.name, job.target.name, explain_miss(self._cache, self._keys[job])) for job in jobs
         ]
-        if self._fails_on_miss:
+        if self.fails_on_miss:
             lines = [f"  {miss}" for miss in self._misses[:_MOST_LISTED]]
             lines += [f"  and {len(jobs) - _MOST_LISTED} more"] * (len(jobs) > _MOST_LISTED)
             raise CompileError(

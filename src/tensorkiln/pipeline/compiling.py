@@ -14,7 +14,7 @@ from tensorkiln.base.installing import require_compiler
 from tensorkiln.base.memory import memory_errors_as
 from tensorkiln.base.objects import read_linking
 from tensorkiln.base.options import read_options, read_precision
-from tensorkiln.cache.settings import RemoteCache
+from tensorkiln.cache.settings import RemoteCache, read_tuning
 from tensorkiln.frontend.reading.roles import read_roles
 from tensorkiln.pipeline.caching import NoCaching, open_caching
 from tensorkiln.pipeline.listing import listed
@@ -43,6 +43,8 @@ def compile(
     external_weights: bool | str | Iterable[str] = False,
     precision: str | None = None,
     quantize: str | None = None,
+    tune: bool | None = None,
+    tune_seconds: float | None = None,
     shapes: Mapping[int | str, object] | Sequence[Sequence[int | None]] | None = None,
     same_shape: Iterable[int] = (),
     max_supported_rank: int = 5,
@@ -72,12 +74,12 @@ def compile(
         raise CompileError(f"executor must be a concurrent.futures executor, but is {executor!r}")
     chosen = select_targets(targets, host_target(), ptxas)
     options = read_options(ftz, tile_sizes, unroll_factors, index_64bit)
-    losses = read_precision(precision, quantize)
+    losses, tuning_seconds = read_precision(precision, quantize), read_tuning(tune, tune_seconds)
     roles, linking = read_roles(state, external_weights), read_linking(link, object_path, substitute)
     if progress:
         progress("reading", 0, 1)
     entries = read_entries(source, entry, shapes, same_shape, max_supported_rank, check_indices)
-    request = Request(entries, roles, linking, chosen, options, losses)
+    request = Request(entries, roles, linking, chosen, options, losses, tuning_seconds)
     with (
         open_caching(cache, remote_cache, chosen.compiled, options, fail_on_miss, explain_misses) as caching,
         listed(None if dump_dir is None else Path(dump_dir), chosen, print_ptx, print_llvmir) as folder,

@@ -16,6 +16,7 @@ from tensorkiln.base.memory import memory_errors_as
 from tensorkiln.base.objects import read_linking
 from tensorkiln.base.options import Options, ShapeOptions
 from tensorkiln.base.report import Report
+from tensorkiln.cache.settings import read_tuning
 from tensorkiln.frontend.reading.roles import Roles
 from tensorkiln.frontend.reading.source import EntrySource, read_source
 from tensorkiln.pipeline.caching import open_caching
@@ -58,10 +59,13 @@ def compile_hosted(
     object_path: Iterable[str | os.PathLike[str]] = (),
     ftz: bool = False,
     dump_dir: str | os.PathLike[str] | None = None,
+    tune: bool | None = None,
+    tune_seconds: float | None = None,
 ) -> Compiled:
     started, selection, options = time.perf_counter(), _this_machine(), Options(ftz=bool(ftz))
     entry = EntrySource(None, replace(read_source(source), is_hosted=True), None, ShapeOptions())
-    request = Request((entry,), Roles(), read_linking(link, object_path, ()), selection, options)
+    linking, seconds = read_linking(link, object_path, ()), read_tuning(tune, tune_seconds)
+    request = Request((entry,), Roles(), linking, selection, options, tuning_seconds=seconds)
     with open_caching(cache, None, selection.compiled, options, None, False) as caching:
         contents, hosting = find_or_build(request, caching, None if dump_dir is None else Path(dump_dir))
     assert hosting is not None

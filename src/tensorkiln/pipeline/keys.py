@@ -7,12 +7,13 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 
 from tensorkiln.base.options import Options
-from tensorkiln.cache.entry import KERNEL, PROGRAM, Key
+from tensorkiln.cache.entry import KERNEL, PROGRAM, TUNING, Key
 from tensorkiln.frontend.reading.source import Source
 from tensorkiln.pipeline.backends import Target, key_parts
+from tensorkiln.runtime.cpu import processor_model, thread_count
 from tensorkiln.toolchain.versions import package_version
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -53,6 +54,17 @@ def kernel_key(text: str, context: dict[str, str], user_code: Sequence[str] = ()
     family = hashlib.sha256(_NUMBER.sub("", text).encode()).hexdigest()[:16]
     linked = {"objects": _digest(part.encode() for part in user_code)} if user_code else {}
     return Key(KERNEL, {**context, **linked, "kernel": text}, family)
+
+
+def tuned_for() -> dict[str, str]:
+    """Blocks that suit two threads may leave most of 64 idle, so their number counts too."""
+    return {"processor": processor_model(), "threads": str(thread_count())}
+
+
+def tuning_key(text: str, target: Target, options: Options) -> Key:
+    """It holds no version, and only the options that were set, so that later releases find it."""
+    chosen = {name: repr(value) for name, value in asdict(options).items() if value}
+    return Key(TUNING, {**tuned_for(), **chosen, "target": target.name, "kernel": text})
 
 
 def step_key(step: str, inputs: Sequence[bytes], context: dict[str, str]) -> Key:

@@ -33,6 +33,8 @@ def _compare(key: Key, relatives: list[Key]) -> str:
         if name == "compiler"
         else "with other linked code"
         if name == "objects"
+        else "tuned otherwise"
+        if name == "choices"
         else f"with {name} {nearest.parts.get(name)} rather than {key.parts.get(name)}"
         for name in names
     )

@@ -14,6 +14,7 @@ from tensorkiln.base.objects import Linking
 from tensorkiln.base.options import Options, Precision, read_shape_options
 from tensorkiln.frontend.reading.roles import Roles
 from tensorkiln.frontend.reading.source import EntrySource, Source, read_source
+from tensorkiln.pipeline.keys import tuned_for
 from tensorkiln.pipeline.selection import Selection
 
 _LIBRARY_VARIABLES = ("CUDA_HOME", "HIP_DEVICE_LIB_PATH", "ROCM_PATH")
@@ -27,6 +28,7 @@ class Request:
     selection: Selection
     options: Options
     precision: Precision = Precision()  # noqa: RUF009
+    tuning_seconds: float | None = None
 
     @property
     def sources(self) -> list[Source]:
@@ -37,6 +39,7 @@ class Request:
         entries = [(entry.name, entry.function, entry.shapes) for entry in self.entries]
         parts = {**self.selection.key_parts(), "entries": ascii(entries), "roles": self.roles.digest()}
         parts["precision"] = ascii(self.precision)
+        parts |= {} if self.tuning_seconds is None else tuned_for()
         if any(source.may_list_objects for source in self.sources) or self.linking != Linking():
             # These say which files are meant. What the files hold is checked when an entry is found.
             folders = [source.folder for source in self.sources]

@@ -1,6 +1,8 @@
 """This machine's processor, and how much of it a program may use."""
 
+from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from numbers import Integral
 from typing import NamedTuple
 
@@ -35,6 +37,16 @@ class Machine(NamedTuple):
 @cache
 def this_machine() -> Machine:
     return Machine(_native.ARCHITECTURE, frozenset(_native.features()))
+
+
+@cache
+def processor_model() -> str:
+    """A virtual machine may give many models one name, so this has their numbers too."""
+    wanted = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        pairs = (line.partition(":") for line in takewhile(str.strip, lines))
+        return ", ".join(value.strip() for name, _, value in pairs if name.strip() in wanted)
+    return " ".join(sorted(this_machine().features))
 
 
 def host_target() -> str:

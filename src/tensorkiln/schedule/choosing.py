@@ -7,19 +7,34 @@ Later candidates may depend on earlier choices. Every candidate gives right resu
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 _Choice = TypeVar("_Choice", bound=Hashable)
-Pins: TypeAlias = tuple[tuple[int, int], ...]  # The position of a decision, and that of its candidate.
 
 _MOST_SHOWN = 6
 
 
+class Pin(NamedTuple):
+    """A candidate as it prints, so that it outlives the compiler's version. One that is gone is ignored."""
+
+    subject: str
+    repeat: int  # How many earlier decisions have the same subject.
+    choice: str
+
+
+Pins: TypeAlias = tuple[Pin, ...]
+
+
 class Decision(NamedTuple):
     subject: str
+    repeat: int
     costs: Mapping[Any, float | None]  # Of each candidate; None where a rule decides.
     chosen: Any
+
+    def pin(self, choice: Any) -> Pin:
+        return Pin(self.subject, self.repeat, str(choice))
 
     def losers(self) -> list[Any]:
         """The most promising first."""
@@ -30,7 +45,8 @@ class Decision(NamedTuple):
 class Chooser:
     def __init__(self, pins: Pins = ()) -> None:
         self.decisions: list[Decision] = []
-        self._pins = dict(pins)
+        self._pins = {(pin.subject, pin.repeat): pin.choice for pin in pins}
+        self._seen: Counter[str] = Counter()
 
     def cheapest(self, subject: str, costs: Mapping[_Choice, float]) -> _Choice:
         return self.decide(subject, min(costs, key=costs.__getitem__), costs)
@@ -40,17 +56,17 @@ class Chooser:
 
     def decide(self, subject: str, best: _Choice, costs: Mapping[_Choice, float | None]) -> _Choice:
         """`best` is one of `costs`, and is taken unless another is pinned."""
-        if (pinned := self._pins.get(len(self.decisions))) is not None:
-            best = list(costs)[pinned]
-        self.decisions.append(Decision(subject, costs, best))
+        repeat = self._seen[subject]
+        self._seen[subject] += 1
+        if (pinned := self._pins.get((subject, repeat))) is not None:
+            best = next((choice for choice in costs if str(choice) == pinned), best)
+        self.decisions.append(Decision(subject, repeat, costs, best))
         return best
 
 
 def alternatives(decisions: Sequence[Decision], most: int) -> Iterator[Pins]:
     """The schedules that differ from this one in one decision, with up to `most` for each."""
-    for number, decision in enumerate(decisions):
-        positions = {choice: position for position, choice in enumerate(decision.costs)}
-        yield from (((number, positions[choice]),) for choice in decision.losers()[:most])
+    return ((decision.pin(choice),) for decision in decisions for choice in decision.losers()[:most])
 
 
 def print_decisions(decisions: Sequence[Decision]) -> str:

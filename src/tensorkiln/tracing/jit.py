@@ -49,9 +49,9 @@ def jit(function: None = None, /, **options: Any) -> Callable[[Function], Jitted
 def jit(function: Function | None = None, /, **options: Any) -> Jitted | Callable[[Function], Jitted]:
     """Compile a JAX function when it is called: `@jit`, `@jit(static_argnums=1)` or `jit(f, ...)`.
 
-    The options are those of `jax.jit`, and `cache`, `link`, `object_path`, `ftz` and `dump_dir` as in
-    `compile`. `symbolic_shapes={"x": "batch, _"}` says which axes vary, so that one compile serves all their
-    sizes. Results are NumPy arrays, unless `results="jax"`.
+    The options are those of `jax.jit`, and `cache`, `link`, `object_path`, `ftz`, `dump_dir`, `tune` and
+    `tune_seconds` as in `compile`. `symbolic_shapes={"x": "batch, _"}` says which axes vary, so that one
+    compile serves all their sizes. Results are NumPy arrays, unless `results="jax"`.
     """
     return functools.partial(Jitted, **options) if function is None else Jitted(function, **options)
 
@@ -74,6 +74,8 @@ class Jitted:
         object_path: Sequence[str | os.PathLike[str]] = (),
         ftz: bool = False,
         dump_dir: str | os.PathLike[str] | None = None,
+        tune: bool | None = None,
+        tune_seconds: float | None = None,
         results: str = "numpy",
         **for_xla: Any,
     ) -> None:
@@ -101,7 +103,7 @@ class Jitted:
         if self._static.numbers & self._donated.numbers or self._static.names & self._donated.names:
             raise ArgumentError("an argument cannot be both static and donated")
         self._options: dict[str, Any] = {"cache": cache, "link": link, "ftz": ftz, "dump_dir": dump_dir}
-        self._options["object_path"] = object_path
+        self._options |= {"object_path": object_path, "tune": tune, "tune_seconds": tune_seconds}
         self._varying = None
         if symbolic_shapes:
             from tensorkiln.tracing.varying_axes import VaryingAxes

@@ -1,0 +1,1 @@
+"""`tune=True`: times the candidates of a program's kernels on this machine, and remembers the winners."""
