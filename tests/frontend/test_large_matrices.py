@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from tensorkiln.frontend.ops.linalg import jacobi
+from tensorkiln.frontend.ops.linalg import jacobi, secular
 from tests.frontend.test_linear_algebra import adjoint, assert_orthonormal, hard_matrices
-from tests.support.jax_programs import assert_near, compiled, lower, normal, run, widen
+from tests.support.jax_programs import assert_near, compiled, export, lower, normal, run, widen
 
 
 @pytest.mark.parametrize("size", [255, 256, 301])
@@ -83,7 +83,7 @@ def assert_eigh(a, values, vectors):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "dtype"), [(48, np.float32), (101, np.float64), (67, np.complex64)])
-def test_eigh_by_bisection(size, dtype):
+def test_eigh_of_large_matrices(size, dtype):
     matrices = np.concatenate([hard_matrices((size, size), dtype), clustered_matrices(size, dtype)])
     executable = compiled(lower(jnp.linalg.eigh, matrices[0]))
     for a in matrices + adjoint(matrices):
@@ -91,10 +91,32 @@ def test_eigh_by_bisection(size, dtype):
     assert np.isnan(executable(matrices[0] * np.nan)[0]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.complex128, marks=pytest.mark.slow)])
-def test_bisection_alone_settles_ordinary_matrices(monkeypatch, dtype):
+def assert_svd(a, u, values, vh):
+    assert_near(values, np.linalg.svdvals(widen(a)), 32)
+    assert_near(u[:, : len(values)] * values @ vh[: len(values)], a, 32)
+    assert_orthonormal(u)
+    assert_orthonormal(adjoint(vh))
+
+
+def banded_matrices(size, dtype):
+    """Links of zero and of every size, between equal values and graded ones. Some are singular."""
+    at, (middle, beside) = np.arange(size), 10 ** np.random.default_rng(0).uniform(-20, 0, (2, size))
+    bands = [
+        (at % 3, 0),
+        (at * 0, 1),
+        (at * 0 + 1, 1e-9),
+        (at * 0 + 1, 2),
+        (at % 2, beside),
+        (middle, beside),
+    ]
+    return np.stack([np.diag(x) + np.eye(size, k=1) * y for x, y in bands]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.complex64, marks=pytest.mark.slow)])
+def test_few_steps_and_no_rotations_settle_clusters(monkeypatch, dtype):
     monkeypatch.setattr(jacobi, "_MOST_SWEEPS", 0)
-    matrices = normal([3, 50, 50], dtype)
+    monkeypatch.setattr(secular, "_MOST_STEPS", 16)
+    matrices = np.concatenate([clustered_matrices(50, dtype), banded_matrices(50, dtype)])
     matrices = matrices + adjoint(matrices)
     for results in zip(matrices, *run(jnp.linalg.eigh, matrices), strict=True):
         assert_eigh(*results)
@@ -106,8 +128,43 @@ def test_svd_of_large_matrices(dtype):
     clustered = np.pad(clustered_matrices(53, dtype), [(0, 0), (0, 7), (0, 0)])
     matrices = np.concatenate([hard_matrices((60, 53), dtype), clustered])
     results = run(lambda a: jnp.linalg.svd(a, full_matrices=False), matrices)
-    for a, u, values, vh in zip(matrices, *results, strict=True):
-        assert_near(values, np.linalg.svdvals(widen(a)), 32)
-        assert_near(u * values @ vh, a, 32)
-        assert_orthonormal(u)
-        assert_orthonormal(adjoint(vh))
+    for results_of_one in zip(matrices, *results, strict=True):
+        assert_svd(*results_of_one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "target"), [(150, "host"), (49, "gpu-sim")])
+def test_svd_of_bands(size, target):
+    matrices = banded_matrices(size, np.float64)
+    results = compiled(lower(jnp.linalg.svd, matrices), targets=[target])(matrices)
+    for results_of_one in zip(matrices, *results, strict=True):
+        assert_svd(*results_of_one)
+
+
+@pytest.mark.slow
+def test_singular_values_alone_are_zero_or_nan_where_the_matrix_is():
+    a = normal([48, 70])
+    (values,) = run(jnp.linalg.svdvals, np.stack([a, a * 0, np.where(a > 3, np.inf, a)]))
+    assert_near(values[0], np.linalg.svdvals(widen(a)))
+    assert not values[1].any() and np.isnan(values[2]).all()
+
+
+@pytest.mark.slow
+def test_an_open_size_takes_the_method_that_suits_each_call(monkeypatch):
+    monkeypatch.setattr(jacobi, "_MOST_SWEEPS", 5)  # Too few for any but small matrices.
+    eigh, svd = (compiled(export(function, "n, n")) for function in (jnp.linalg.eigh, jnp.linalg.svd))
+    for size in 1, 3, 32, 65:
+        a = normal([size, size])
+        assert_eigh(a + a.T, *eigh(a + a.T))
+        assert_svd(a, *svd(a))
+
+
+@pytest.mark.slow
+def test_a_graded_matrix_of_a_middling_size_keeps_its_small_values():
+    a, grades = normal([40, 40]), np.logspace(0, -4, 40, dtype=np.float32)
+    a, shuffled = (a + a.T) / 32 + np.eye(40, dtype=np.float32), np.random.default_rng(0).permutation(grades)
+    definite, svdvals = a * np.outer(shuffled, shuffled), compiled(lower(jnp.linalg.svdvals, a))
+    (values,) = run(jnp.linalg.eigvalsh, definite)
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(widen(definite)), rtol=1e-5)
+    for graded in a * shuffled**2, grades[:, None] ** 2 * a:
+        np.testing.assert_allclose(svdvals(graded)[0], np.linalg.svdvals(widen(graded)), rtol=1e-5)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.frontend.ops.linalg import jacobi, lu, qr, triangular, tridiagonal
+from tensorkiln.frontend.ops.linalg import lu, qr, spectra, triangular, tridiagonal
 from tensorkiln.frontend.ops.linalg import matrices as m
 from tensorkiln.frontend.ops.linalg.eig import eig
 from tensorkiln.frontend.ops.linalg.hessenberg import hessenberg
@@ -150,7 +150,7 @@ def ormqr(translator: Translator, op: Instruction, packed: Tensor, taus: Tensor,
 
 
 def _eigh(a: Tensor, is_lower: bool) -> tuple[Tensor, Tensor, Tensor]:
-    vectors, values = jacobi.eigh(a, is_lower=is_lower)
+    vectors, values = spectra.eigh(a, is_lower=is_lower)
     return vectors, values, ~(abs(values) < math.inf).fold("and", 1, [1])
 
 
@@ -177,7 +177,7 @@ def _svd(translator: Translator, a: Tensor, is_full: bool, wants_vectors: bool) 
         raise UnsupportedError(
             "it must be known which side of the matrix is the longer; add a constraint such as 'm >= n'"
         )
-    return [a, *jacobi.svd(a, is_tall=is_tall, is_full=is_full, wants_vectors=wants_vectors), m.is_broken(a)]
+    return [a, *spectra.svd(a, is_tall=is_tall, is_full=is_full, wants_vectors=wants_vectors), m.is_broken(a)]
 
 
 @_batched(*_lapack("gesdd"), *_lapack("gesvd"))

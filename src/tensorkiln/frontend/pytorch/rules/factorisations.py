@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.frontend.ops.arithmetic import clamp, compute
-from tensorkiln.frontend.ops.linalg import jacobi, lu, qr, triangular
+from tensorkiln.frontend.ops.linalg import lu, qr, spectra, triangular
 from tensorkiln.frontend.ops.linalg import matrices as m
 from tensorkiln.frontend.ops.linalg.eig import eig
 from tensorkiln.frontend.ops.loops import loop, repeat
@@ -192,7 +192,7 @@ def times_q(
 
 @_batched("_linalg_eigh")
 def eigh(call: Call, a: Tensor, triangle: str = "L", compute_v: bool = True) -> list[Tensor]:
-    return list(jacobi.eigh(a, is_lower=triangle.upper() == "L"))[::-1]
+    return list(spectra.eigh(a, is_lower=triangle.upper() == "L"))[::-1]
 
 
 @_batched("linalg_eig", "_linalg_eigvals", "linalg_eigvals")
@@ -207,7 +207,7 @@ def _svd(
     """With open sizes, the longer side is taken to be the example's, and each call checks that."""
     rows, columns = (n if isinstance(n, int) else n.node.hint for n in call.examples[0].shape[-2:])
     sizes_of(a).require_at_most(*a.shape[1:][:: -1 if rows >= columns else 1])
-    return jacobi.svd(a, is_tall=rows >= columns, is_full=is_full, wants_vectors=wants_vectors)
+    return spectra.svd(a, is_tall=rows >= columns, is_full=is_full, wants_vectors=wants_vectors)
 
 
 @_batched("_linalg_svd")
