@@ -7,7 +7,7 @@ from tensorkiln.schedule.cpu import tuning
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled, lower, normal, run
 from tests.support.pace import slow_after
-from tests.support.schedules import instructions, kernels_of, on_threads
+from tests.support.schedules import at_every_thread_count, instructions, kernels_of, on_threads
 from tests.support.simulation import assert_same, whole
 from tests.support.targets import every_cpu_if_slow, every_target_if_slow, gpu_too_if_slow
 
@@ -26,14 +26,13 @@ def test_a_large_scatter_looks_ahead_without_changing_its_result(width, updates)
 
 
 def is_shared_by_target(source):
-    """Each owner has a list of its own updates."""
-    has_list = any(x.op.count == tuning.CHOSEN_UPDATES for x in instructions(source, "stack"))
-    return has_list and [x.operands[0].bits for x in instructions(source, "tasks")] == [tuning.SCATTER_OWNERS]
+    """The owners of a block of updates are noted."""
+    return any(x.op.count == tuning.SORTED_UPDATES for x in instructions(source, "stack"))
 
 
 def crowded_rows(rows, count):
     """Many duplicates round the borders between owners, and some starts outside."""
-    borders = [rows * part // tuning.SCATTER_OWNERS + x for part in range(5) for x in range(-2, 3)]
+    borders = [rows * part // 32 + x for part in range(33) for x in range(-2, 3)]
     return np.random.default_rng(count).choice([*borders, 2**31 - 1, -(2**31), 2**30], count).astype(np.int32)
 
 
@@ -60,9 +59,53 @@ def test_owners_keep_the_order_of_duplicates(target, scatter, combine, width, co
     arrays = normal((4100, width)), crowded_rows(4100, count), normal((count, width), seed=1)
     source = lower(lambda *xs: scatter_rows(scatter, *xs), *arrays)
     assert is_shared_by_target(source)
-    for threads in (1, 2, 5):
-        found = on_threads(threads, source, target)(*map(guarded, arrays), donate=[0])
-        assert_same(found, [in_order(combine, *arrays)])
+    assert_same(
+        at_every_thread_count(source, *arrays, target=target, donate=[0]), [in_order(combine, *arrays)]
+    )
+
+
+@pytest.mark.parametrize(("rows", "width", "count"), [(70_001, 1, tuning.MANY_UPDATES + 5), (301, 259, 1025)])
+def test_narrow_and_wide_windows_have_owners_on_many_threads(rows, width, count):
+    arrays = normal((rows, width)), crowded_rows(rows, count), normal((count, width), seed=1)
+    source = lower(lambda *xs: scatter_rows(lax.scatter_add, *xs), *arrays)
+    assert is_shared_by_target(source)
+    assert_same(at_every_thread_count(source, *arrays), [in_order(np.add, *arrays)])
+
+
+def has_copies(source):
+    return bool(instructions(source, "scratch")) and not is_shared_by_target(source)
+
+
+@every_cpu_if_slow
+@pytest.mark.parametrize(
+    ("scatter", "combine", "dtype", "width"),
+    [
+        (lax.scatter_add, np.add, np.float32, 3),
+        (lax.scatter_max, np.maximum, np.int8, 1),
+        (lax.scatter_min, np.minimum, np.float32, 19),
+    ],
+)
+def test_a_small_target_has_a_copy_for_each_part_of_the_updates(target, scatter, combine, dtype, width):
+    arrays = whole(101, width, dtype=dtype), crowded_rows(101, 20_011), whole(20_011, width, dtype=dtype)
+    source = lower(lambda *xs: scatter_rows(scatter, *xs), *arrays)
+    assert has_copies(source)
+    assert_same(
+        at_every_thread_count(source, *arrays, target=target, donate=[0]), [in_order(combine, *arrays)]
+    )
+
+
+def test_sums_in_copies_round_alike_at_every_thread_count():
+    arrays = normal((101, 3)), crowded_rows(101, 20_011), normal((20_011, 3), seed=1)
+    source = lower(lambda *xs: scatter_rows(lax.scatter_add, *xs), *arrays)
+    assert has_copies(source)
+    wanted = in_order(np.add, arrays[0].astype(np.float64), *arrays[1:])
+    np.testing.assert_allclose(*at_every_thread_count(source, *arrays), wanted, atol=1e-4)
+
+
+def test_the_last_of_many_duplicates_is_the_one_that_is_set():
+    arrays = normal((101, 3)), crowded_rows(101, 20_011), normal((20_011, 3), seed=1)
+    source = lower(lambda *xs: scatter_rows(lax.scatter, *xs), *arrays)
+    assert_same(at_every_thread_count(source, *arrays), [in_order(lambda _, new: new, *arrays)])
 
 
 def test_one_owner_may_have_every_update_or_none():
@@ -90,7 +133,7 @@ def test_owners_of_a_run_time_number_of_rows():
 
 @pytest.mark.parametrize(
     ("rows", "width", "count"),
-    [(5003, 15, 1024), (4099, 19, 1023), (131, 19, 1024), (131, 1031, 1024)],
+    [(5003, 15, 1024), (4099, 19, 1023), (131, 19, 1024), (9, 8209, 1024)],
     ids=["narrow", "few", "small", "wide"],
 )
 def test_other_scatters_have_no_owners(rows, width, count):

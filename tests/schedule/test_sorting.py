@@ -5,17 +5,28 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tensorkiln.schedule.cpu.tuning import BARE_SORT_LENGTH
+from tensorkiln.schedule.cpu.tuning import CACHED_SORT_LENGTH, LONG_SORT_LENGTH
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled, export, lower, run
 from tests.support.levels import plan_of
-from tests.support.schedules import instructions, on_threads
+from tests.support.schedules import at_every_thread_count, instructions
 from tests.support.targets import every_cpu_if_slow
 
 
 @pytest.mark.parametrize(
     "dtype, length",
-    [("f4", 2), ("f4", 160), ("f4", 161), ("f4", 8192), ("f8", 81), ("f8", 9001), ("i1", 300), ("u8", 77)],
+    [
+        ("f4", 2),
+        ("f4", 128),
+        ("f4", 129),
+        ("f4", 256),
+        ("f4", 257),
+        ("f4", 8192),
+        ("f8", 129),
+        ("f8", 9001),
+        ("i1", 300),
+        ("u8", 77),
+    ],
 )
 def test_argsort_is_stable(dtype, length):
     x = (np.random.default_rng(length).integers(-40, 40, (3, length)) * 3).astype(dtype)
@@ -68,33 +79,58 @@ def assert_same_bits(got, want):
     np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), want.view(f"u{want.itemsize}"))
 
 
-def is_bare(source):
-    """Its workspace is two lines of elements, and the digits' counters if they are too many for the stack."""
-    return len(instructions(source, "scratch")) <= 3
+def is_in_buckets(source):
+    """Threads rank a sample, find each element's bucket, deal the elements out, and sort the buckets."""
+    return len(instructions(source, "tasks")) >= 4
 
 
 @every_cpu_if_slow
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_a_long_sort_keeps_equal_elements_in_order(target, dtype):
-    x = with_distinct_equals((3, BARE_SORT_LENGTH + 3), dtype)
+    x = with_distinct_equals((3, LONG_SORT_LENGTH + 3), dtype)
     source = lower(jnp.sort, x)
-    assert is_bare(source)
-    (found,) = on_threads(2, source, target)(guarded(x), donate=[0])
+    assert is_in_buckets(source)
+    (found,) = at_every_thread_count(source, x, target=target, donate=[0])
     assert_same_bits(found, np.take_along_axis(x, np.argsort(x, kind="stable"), 1))
+
+
+def test_buckets_may_be_empty_or_hold_everything():
+    """Some are then too large for their threads' own memory."""
+    random, length = np.random.default_rng(0), 300_007
+    source = lower(jnp.argsort, np.zeros(length, np.int32))
+    spread = random.integers(-(2**31), 2**31, length)
+    for x in (spread, spread * 0, spread % 3, -np.arange(length), np.where(spread % 50, 7, spread)):
+        (order,) = at_every_thread_count(source, x.astype(np.int32))
+        np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+
+
+def test_many_long_lines_are_each_sorted_by_one_thread():
+    x = with_distinct_equals((9, CACHED_SORT_LENGTH + 5), "f4")
+    source = lower(jnp.sort, x)
+    assert len(instructions(source, "tasks")) == 1
+    (found,) = at_every_thread_count(source, x)
+    assert_same_bits(found, np.take_along_axis(x, np.argsort(x, kind="stable"), 1))
+
+
+def test_threads_share_the_merges_of_a_long_sort_by_two_keys():
+    a, b = np.random.default_rng(0).integers(99, size=(2, LONG_SORT_LENGTH + 1), dtype=np.int32)
+    source = lower(lambda a, b: jnp.lexsort((a, b)), a, b)
+    assert instructions(source, "tasks")
+    np.testing.assert_array_equal(*at_every_thread_count(source, a, b), np.lexsort((a, b)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i1", "u2", "i4", "u8"])
 def test_a_long_descending_sort_down_columns(dtype):
-    x = with_distinct_equals((2, BARE_SORT_LENGTH), dtype).T.copy()
+    x = with_distinct_equals((2, LONG_SORT_LENGTH), dtype).T.copy()
     source = lower(lambda x: jnp.sort(x, 0, descending=True), x)
-    assert is_bare(source)
+    assert is_in_buckets(source)
     wanted = np.take_along_axis(x, np.argsort(x, 0, kind="stable"), 0)[::-1]
     assert_same_bits(compiled(source)(guarded(x))[0], wanted)
 
 
 def test_a_long_sort_by_a_descending_key_is_stable():
-    text = f"tensor<{BARE_SORT_LENGTH}xi32>"
+    text = f"tensor<{LONG_SORT_LENGTH}xi32>"
     source = f"""func.func @main(%x: {text}) -> {text} {{
       %y = "stablehlo.sort"(%x) <{{dimension = 0 : i64, is_stable = true}}> ({{
       ^bb0(%a: tensor<i32>, %b: tensor<i32>):
@@ -106,28 +142,14 @@ def test_a_long_sort_by_a_descending_key_is_stable():
       }}) : ({text}) -> {text}
       return %y : {text}
     }}"""
-    x = with_distinct_equals((BARE_SORT_LENGTH,), "i4")
-    assert is_bare(source)
+    x = with_distinct_equals((LONG_SORT_LENGTH,), "i4")
+    assert is_in_buckets(source)
     assert_same_bits(compiled(source)(guarded(x))[0], x[np.argsort(-(x >> 28), kind="stable")])
 
 
-@pytest.mark.parametrize(
-    ("function", "reference", "length"),
-    [(jnp.sort, np.sort, BARE_SORT_LENGTH - 1), (jnp.argsort, np.argsort, BARE_SORT_LENGTH)],
-    ids=["short", "positions"],
-)
-def test_other_sorts_move_keys_and_positions(function, reference, length):
-    x = with_distinct_equals((length,), "i4") >> 20
-    source = lower(function, x)
-    assert not is_bare(source)
-    np.testing.assert_array_equal(compiled(source)(x)[0], reference(x, kind="stable"))
-
-
-@pytest.mark.slow
-def test_a_sort_of_run_time_length_may_be_short():
+def test_a_sort_of_run_time_length_may_be_short_or_long():
     source = export(jnp.sort, "n")
-    assert not is_bare(source)
-    executable = compiled(source)
-    for length in (3, BARE_SORT_LENGTH + 1):
+    assert is_in_buckets(source)
+    for length in (1, 3, 1001, LONG_SORT_LENGTH - 1, LONG_SORT_LENGTH, 70_001):
         x = with_distinct_equals((length,), "f4")
-        assert_same_bits(executable(guarded(x))[0], x[np.argsort(x, kind="stable")])
+        assert_same_bits(*at_every_thread_count(source, x), x[np.argsort(x, kind="stable")])

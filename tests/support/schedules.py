@@ -7,12 +7,24 @@ from tensorkiln.base.options import Options
 from tensorkiln.base.targets import CPU_TARGETS
 from tensorkiln.pipeline.jobs import _with_equal_nodes_shared
 from tensorkiln.schedule.cpu.kernels import schedule_kernel
+from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled
 from tests.support.levels import planned
 
 
 def on_threads(threads, source, target="host"):
     return tk.load(compiled(source, targets=[target]).to_bytes(), threads=threads)
+
+
+def at_every_thread_count(source, *arrays, target="host", donate=()):
+    """The results, which must have the same bits at each count."""
+    data = compiled(source, targets=[target]).to_bytes()
+    first, *others = (
+        tk.load(data, threads=threads)(*map(guarded, arrays), donate=donate) for threads in (1, 2, 5, 16, 67)
+    )
+    for results in others:
+        assert [x.tobytes() for x in results] == [x.tobytes() for x in first]
+    return first
 
 
 def kernels_of(source):

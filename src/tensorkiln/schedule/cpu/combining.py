@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.ir.kernel import Stage
 from tensorkiln.ir.loops import Register
-from tensorkiln.ir.loops_builder import State
+from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.stages import simple_op
 
@@ -34,4 +34,15 @@ def halve(context: Context, stage: Stage, state: Sequence[Register], lanes: int)
         low = [b.shuffle(x, x, range(count // 2)) for x in state]
         high = [b.shuffle(x, x, range(count // 2, count)) for x in state]
         state = combine(context, stage, low, high)
+    return state
+
+
+def running_totals(
+    b: LoopsBuilder, state: State, neutral: State, join: Callable[[State, State], State]
+) -> State:
+    """Each lane becomes the total of the lanes up to it, in doubling steps."""
+    count = state[0].lanes
+    for distance in (1 << power for power in range(count.bit_length() - 1)):
+        picks = [count + lane - distance if lane >= distance else lane for lane in range(count)]
+        state = join([b.shuffle(fill, x, picks) for fill, x in zip(neutral, state, strict=True)], state)
     return state

@@ -8,15 +8,20 @@ from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.schedule.cpu.maps import emit_map
-from tensorkiln.schedule.cpu.nests import whole
+from tensorkiln.schedule.cpu.nests import size_of, whole
 from tensorkiln.schedule.cpu.point import Binding, Context, Point
+from tensorkiln.schedule.cpu.tasks import Each
 from tensorkiln.schedule.stages import with_results
 
 
-def merge_sort_line(context: Context, stage: Stage, length: Index, at: Binding) -> None:
+def merge_sort_line(context: Context, stage: Stage, most: Index, at: Binding, *, is_parallel: bool) -> None:
+    """`most` is at least the line's length. Threads share out a pass's merges, so the last few use few."""
     b, line = context.b, whole(stage.inner)
+    length = size_of(line)
     place = stage.inner[0].value if stage.inner else 0
-    first, second = ([context.scratch(x.dtype, length) for x in stage.inputs] for _ in range(2))
+    first, second = (
+        [context.scratch(x.dtype, most, shared=is_parallel) for x in stage.inputs] for _ in range(2)
+    )
     emit_map(
         context, line, [Store(buffer, place, x) for buffer, x in zip(first, stage.inputs, strict=True)], at
     )
@@ -26,7 +31,7 @@ def merge_sort_line(context: Context, stage: Stage, length: Index, at: Binding) 
         width, source, target = state[0], state[1 : 1 + count], state[1 + count :]
 
         def merge_all() -> State:
-            _merge_runs(context, stage, length, width, source, target)
+            _merge_runs(context, stage, length, width, source, target, b.tasks if is_parallel else b.loop)
             return [b.apply("add", width, width), *target, *source]
 
         return b.when(b.apply("lt", width, b.index(length)), state, merge_all)
@@ -39,7 +44,7 @@ def merge_sort_line(context: Context, stage: Stage, length: Index, at: Binding) 
 
 
 def _merge_runs(
-    context: Context, stage: Stage, length: Index, width: Register, source: State, target: State
+    context: Context, stage: Stage, length: Index, width: Register, source: State, target: State, each: Each
 ) -> None:
     b = context.b
     end, one = b.index(length), b.index(1)
@@ -69,4 +74,4 @@ def _merge_runs(
         with b.fence():
             b.fold(b.variable(b.apply("sub", stop, start), length + 1), [start, middle], step)
 
-    b.loop(ceil_divide(length, pair), merge)
+    each(ceil_divide(length, pair), merge)

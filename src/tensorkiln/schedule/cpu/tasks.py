@@ -23,6 +23,7 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.nests import Span, cut, points, size_of
 
 Grains: TypeAlias = Callable[[Var], int]  # What the length of a piece along each axis must be a multiple of.
+Each: TypeAlias = Callable[[Index, Callable[[Index], None]], None]  # A builder's `loop` or its `tasks`.
 
 
 def task_points(total_points: int, cycles_per_point: float) -> float:

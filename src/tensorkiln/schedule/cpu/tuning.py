@@ -47,8 +47,15 @@ MOST_UNROLLED_VECTORS = 8
 # The widest stride that is read as whole vectors and shuffled, rather than gathered.
 SHUFFLED_STRIDE = 4
 
-# A line this long is sorted without its keys and positions, which would crowd the cache.
-BARE_SORT_LENGTH = 32 * 1024
+# Threads share a line this long of a sort or a scan, unless there are more lines than this.
+LONG_SORT_LENGTH = 16 * 1024
+LONG_SCAN_LENGTH = 64 * 1024
+DIVIDED_LINES = 32
+# Such a scan is totalled in blocks of this length, however many threads there are.
+SCAN_BLOCK = 2048
+# The keys and positions of a line this long would crowd the cache, so even one thread sorts it in buckets.
+CACHED_SORT_LENGTH = 32 * 1024
+BUCKET_LENGTH = 4096
 
 # A block of the right operand of a product stays in L2 while the left one streams past.
 PACKED_BLOCK_BYTES = 192 * 1024
@@ -78,11 +85,15 @@ STREAMED_STRIPS = 4
 PREFETCHING_BANDS = 8
 # A scatter into so large a buffer looks ahead by this many updates.
 PREFETCHED_UPDATES = 12
-# If its windows are this wide, yet too narrow to share, so many tasks each own a part of the buffer.
-# Each task reads all the starts, and lists its own updates among so many at a time.
+# Tasks may each own a part of that buffer. Its updates are first sorted by owner, so many at a time.
+SORTED_UPDATES = 1024
+# That always pays if windows are this wide. For narrower ones it takes so many threads, and so many updates.
 OWNED_WINDOW = 16
-SCATTER_OWNERS = 4
-CHOSEN_UPDATES = 1024
+OWNING_THREADS = 4
+MANY_UPDATES = 64 * 1024
+# A small buffer has up to so many copies instead, if they add no more than this part to the work.
+SCATTER_COPIES = 64
+COPYING_SHARE = 1 / 32
 # A very short sum is unrolled, up to this many multiply-adds.
 UNROLLED_TILE_OPS = 64
 # So is a group of words.
