@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tensorkiln.frontend.ops.butterflies import roots_of_unity
 from tests.support.jax_programs import run
 
 
@@ -27,3 +28,11 @@ def test_transforms_side_by_side(name, shape):
     np.testing.assert_allclose(
         run(getattr(jnp.fft, name), x)[0], expected, atol=1e-6 * np.abs(expected).max()
     )
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_long_table_of_roots_is_within_two_roundings_of_short_ones(sign):
+    turns = np.arange(10_000) ** 2
+    pieces = [roots_of_unity(piece, 20_014, sign) for piece in np.split(turns, 10)]
+    error = abs(roots_of_unity(turns, 20_014, sign) - np.concatenate(pieces))
+    assert error.max() <= 2 * np.finfo(float).eps

@@ -12,10 +12,15 @@ from tensorkiln.frontend.ops.tensor import Tensor, complex_from, concatenate
 
 # Larger butterflies no longer fit in registers.
 LARGEST_PRIME = 13
+_FINE_TURNS = 1024
 
 
 def roots_of_unity(turns: np.ndarray[Any, Any], order: int, sign: int) -> np.ndarray[Any, Any]:
     """`exp(sign 2πi turns / order)`. Whole quarter turns are taken out first, so they come out exact."""
+    if turns.size > 4 * (_FINE_TURNS + order // _FINE_TURNS):  # Products of two short tables cost far less.
+        coarse, fine = np.divmod(turns % order, _FINE_TURNS)
+        coarse_roots = roots_of_unity(np.arange(0, order, _FINE_TURNS), order, sign)
+        return np.asarray(coarse_roots[coarse] * roots_of_unity(np.arange(_FINE_TURNS), order, sign)[fine])
     quarters, rest = np.divmod(8 * (turns % order) + order, 2 * order)
     small = np.exp(0.25j * np.pi * sign * (rest - order) / order)
     roots: np.ndarray[Any, Any] = small * np.array([1, sign * 1j, -1, -sign * 1j])[quarters % 4]
@@ -33,12 +38,13 @@ def stored(x: Tensor) -> Tensor:
 
 
 def butterfly_radices(length: int) -> list[int] | None:
+    """The largest is last, since the last pass has no twiddle factors, which are half of the others' code."""
     radices = []
     for radix in (8, 4, 2, *range(3, LARGEST_PRIME + 1, 2)):
         while length % radix == 0 and not (radix == 8 and length % 32 == 16):  # 4 x 4 beats 8 x 2.
             radices.append(radix)
             length //= radix
-    return radices if length == 1 else None
+    return sorted(radices) if length == 1 else None
 
 
 def transform_by_butterflies(x: Tensor, radices: Sequence[int], sign: int) -> Tensor:
@@ -47,7 +53,7 @@ def transform_by_butterflies(x: Tensor, radices: Sequence[int], sign: int) -> Te
     if x.is_complex or len(radices) == 1:
         return _passes(x, radices, sign, radices[0]).reshape([outer, length, inner])
     # Of real input, bin `length - k` is the conjugate of bin k, so about half of the first digits will do.
-    first, *others = sorted(radices, reverse=True)
+    first, *others = reversed(radices)
     kept = first // 2 + 1
     half = _passes(x, [first, *others], sign, kept).reshape([outer, math.prod(others), kept, inner])
     mirrored = half.slice(2, 1, first - kept + 1).reverse(1, 2).conjugate()
@@ -61,15 +67,19 @@ def _passes(x: Tensor, radices: Sequence[int], sign: int, kept: int) -> Tensor:
     for radix, count in zip(radices, [kept, *radices[1:]], strict=True):
         rest //= radix
         x = x.reshape([outer, radix, rest, 1, done, 1, inner])
-        outputs = _butterfly([x.take(1, digit) for digit in range(radix)], sign)[:count]
-        for digit in range(1, count if rest > 1 else 0):
-            outputs[digit] *= table_like(
-                x, roots_of_unity(digit * np.arange(rest), radix * rest, sign).reshape([-1, 1, 1, 1, 1])
-            )
+        outputs = _butterfly([x.slice(1, digit, digit + 1) for digit in range(radix)], sign)[:count]
+        if rest > 1:
+            roots = roots_of_unity(np.outer(np.arange(rest), np.arange(count)), radix * rest, sign)
+            # Stored, it stays one table. An address for each factor would not fit in registers.
+            table = stored(table_like(x, roots.view(np.float64).reshape([rest, 2 * count, 1, 1, 1])))
+            for digit in range(1, count):
+                outputs[digit] *= complex_from(
+                    *(table.slice(1, at, at + 1) for at in (2 * digit, 2 * digit + 1))
+                )
         # One tensor for all the parts, so that one stage computes them together.
         # A number's parts lie side by side, so that a pass is done with each cache line in one visit.
-        data = stored(concatenate([concatenate([y.real, y.imag], 4) for y in outputs], 2))
-        x = complex_from(data.take(4, 0), data.take(4, 1))
+        data = stored(concatenate([concatenate([y.real, y.imag], 5) for y in outputs], 3))
+        x = complex_from(data.slice(5, 0, 1), data.slice(5, 1, 2))
         done *= count
     return x
 
