@@ -18,6 +18,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp.linalg, name) for name in ("eigh", "eigvalsh", "svdvals", "inv", "cholesky")},
     **{name: getattr(jnp.fft, name) for name in ("fft", "rfft", "irfft", "fft2", "rfft2")},
     "svd": partial(jnp.linalg.svd, full_matrices=False),
+    "solve": lambda a: jnp.linalg.solve(a, a[..., :1]),
 }
 TYPES = {"f32": np.float32, "f64": np.float64, "c64": np.complex64, "c128": np.complex128}
 CASES = (
@@ -27,7 +28,8 @@ CASES = (
         for shape in ("32x32", "128x128", "512x512", "16x64x64")
         for dtype in ("f32", "f64")
     ),
-    *("svd/2048x128/f32", "inv/128x128/f32", "inv/256x256/f32", "cholesky/256x256/f32"),
+    *(f"{name}/{shape}/f32" for name in ("inv", "solve", "cholesky") for shape in ("128x128", "256x256")),
+    "svd/2048x128/f32",
     *(f"fft/{shape}/c64" for shape in ("1024x64", "256x256", "64x4096", "128x1000", "64x1009", "65536")),
     *("rfft/256x1024/f32", "irfft/256x513/c64", "fft2/256x256/c64", "rfft2/512x512/f32"),
 )
