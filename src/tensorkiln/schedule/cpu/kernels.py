@@ -20,6 +20,7 @@ from tensorkiln.ir.scalar import Access, Buffer, Expr, rewrite
 from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.attention import attend_in_parallel
+from tensorkiln.schedule.cpu.borders import map_in_parallel
 from tensorkiln.schedule.cpu.contractions import ContractSchedule, choose_roles, orientations
 from tensorkiln.schedule.cpu.maps import MapSchedule
 from tensorkiln.schedule.cpu.nests import Span, block_of, cut, nest, points, size_of, whole
@@ -44,18 +45,18 @@ def schedule_kernel(
     buffers = (*kernel.inputs, *kernel.outputs)
     b = LoopsBuilder([buffer.dtype for buffer in buffers], kernel.sizes)
     context = Context(b, target, dict(zip(buffers, b.buffers, strict=True)), chooser or Chooser())
-    stages = [piece for stage in kernel.stages for piece in cut_at_conditions(stage)]
+    stages = (piece for stage in kernel.stages for piece in cut_at_conditions(stage))
     if kernel.invocation:
         _run_invocation(b, kernel.invocation)
     elif kernel.axes:
-        _run_by_rows(context, kernel, stages)
+        _run_by_rows(context, kernel, list(stages))
     elif is_elementwise(kernel) and (options.tile or options.unroll):
         for stage in stages:
             with b.fence():
                 MapSchedule(context, whole(stage.axes), stage.stores).run_as_told(whole(stage.axes), options)
     else:
         context.pointers.update({x: b.allocate(x.dtype, x.size) for x in kernel.temporaries})
-        for stage in stages:
+        for stage in kernel.stages:
             with b.fence():
                 _run_stage(context, stage)
     return b.finish()
@@ -65,7 +66,7 @@ def _run_stage(context: Context, stage: Stage) -> None:
     """A whole stage, on all the threads if that pays."""
     match stage.kind:
         case Kind.MAP:
-            MapSchedule(context, whole(stage.axes), stage.stores).run_in_parallel(whole(stage.axes))
+            map_in_parallel(context, cut_at_conditions(stage))
         case Kind.REDUCE:
             reduce_in_parallel(context, stage)
         case Kind.CONTRACT:

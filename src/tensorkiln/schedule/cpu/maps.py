@@ -16,7 +16,7 @@ from tensorkiln.schedule.cpu.interleaving import can_interleave, store_interleav
 from tensorkiln.schedule.cpu.narrowing import changing
 from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, vector_loop, whole
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.tasks import in_parallel
+from tensorkiln.schedule.cpu.tasks import in_parallel, in_strips
 from tensorkiln.schedule.cpu.vectorising import Body, Vectors, fit_lanes, vector_costs
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import replace_in_stores, written_by
@@ -25,6 +25,8 @@ from tensorkiln.schedule.stages import replace_in_stores, written_by
 _TILE = 16
 # Tiles are taken a few lines of the source at a time, since memory delivers neighbouring lines together.
 _BAND = 64
+# A long band is shared among tasks, in strips of at least so many columns.
+_STRIP = 512
 
 _Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the columns.
 
@@ -100,21 +102,28 @@ class MapSchedule:
             self.choice = self.choice._replace(lanes=min(lanes, self.choice.lanes) * vectors)
         self.run_in_parallel(spans, options.tile * (options.unroll or 1))
 
-    def run_in_parallel(self, spans: Sequence[Span], task_size: int = 0) -> None:
+    def run_in_parallel(
+        self, spans: Sequence[Span], task_size: int = 0, also: Callable[[list[Span]], None] | None = None
+    ) -> None:
+        """Each task gives `also` its spans."""
         # The axes of a tile go last, so that a task never gets a single row of one.
         ordered = sorted(spans, key=lambda span: (span.var == self.choice.var, span.var == self.across))
         uncut = [self.short] if self.short else ordered[-1:] if self.across else []
         divided = [span for span in ordered if span not in uncut]
         cycles = self.cycles * points(uncut)
-        in_parallel(
-            self.context.b,
-            divided,
-            cycles,
-            self.grain,
-            lambda piece: self.run([*piece, *uncut]),
-            work=size_of(uncut),
-            size=task_size,
-        )
+
+        def task(piece: list[Span]) -> None:
+            self.run(piece)
+            if also:
+                also(piece)
+
+        b, work = self.context.b, size_of(uncut)
+        if self.across and not task_size and isinstance(size_of(spans), int) and points(uncut) >= 2 * _STRIP:
+            in_strips(b, divided, uncut[0], self.cycles, self.grain, _STRIP, task)
+        else:
+            in_parallel(
+                b, divided, cycles, self.grain, lambda x: task([*x, *uncut]), work=work, size=task_size
+            )
 
     def run(self, spans: Sequence[Span], binding: Binding | None = None) -> None:
         b = self.context.b

@@ -36,6 +36,7 @@ from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, with_results, written_by
 
 _LATENCY_CYCLES = 3
+_LEVELS = 3  # How often a reduction may be split into partial results.
 
 
 class Accumulation(NamedTuple):
@@ -228,7 +229,7 @@ class ReduceSchedule:
         return combine(self.context, stage, initial, halve(self.context, stage, total, 1))
 
 
-def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = 3) -> None:
+def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = _LEVELS) -> None:
     """Splits a reduction that is long, or has too few outputs for the threads, into partial results first.
 
     The split depends on the sizes alone, so the result is the same at every thread count.
@@ -252,9 +253,12 @@ def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = 3) -> No
     )
     if not stage.commutative or levels == 0 or not (length > chunk or may_be_long):
         ordered = sorted(spans, key=lambda span: span.var == schedule.choice.var)
-        in_parallel(
-            b, ordered, cycles, schedule.grain, lambda piece: schedule.run(piece, inner), work=size_of(inner)
-        )
+
+        def grain(var: Var) -> int:
+            """Partial results lie in the cache, so their rows need not be long to be read fast."""
+            return schedule.grain(var) if levels == _LEVELS else min(schedule.grain(var), width)
+
+        in_parallel(b, ordered, cycles, grain, lambda piece: schedule.run(piece, inner), work=size_of(inner))
         return
 
     chunks = cut(sorted(inner, key=lambda span: span.var == schedule.choice.var), chunk, schedule.grain)

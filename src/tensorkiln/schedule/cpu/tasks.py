@@ -62,6 +62,27 @@ def in_parallel(
     _in_boxes(b, spans, positive(b, room), uncut, grains, body)
 
 
+def in_strips(
+    b: LoopsBuilder,
+    spans: Sequence[Span],
+    last: Span,
+    cycles_per_point: float,
+    grains: Grains,
+    least: int,
+    body: Callable[[list[Span]], None],
+) -> None:
+    """For fixed sizes. If a grain of the spans is too much for a task, `last` is cut too, down to `least`."""
+    wanted = min(task_points(points([*spans, last]), cycles_per_point), points([*spans, last]))
+    bands = cut(spans, wanted / points([last]), grains)
+    strips = cut([last], max(wanted / max(points(bands.piece(0)), 1), least), grains)
+
+    def task(number: Index) -> None:
+        band, strip = unflatten(number, [bands.pieces, strips.pieces])
+        body([*bands.piece(band), *strips.piece(strip)])
+
+    b.tasks(bands.pieces * strips.pieces, task)
+
+
 def _points_in(cycles: int, cycles_per_point: float, work: Index) -> Index:
     return int(cycles * estimate(work) / cycles_per_point) // maximum(work, 1)
 

@@ -12,6 +12,9 @@ MOST_TASKS = 512
 # Where sizes are open, inner axes of known length with so few points and cycles stay whole in each task.
 UNCUT_POINTS = 4096
 UNCUT_CYCLES = 32_000
+# A piece of a map joins the tasks of the largest, if it has no more than this part of its points, or so many.
+BORDER_SHARE = 1 / 16
+BORDER_POINTS = 16 * 1024
 # With fewer tasks than this, a reduction is split along what it reduces.
 FEW_TASKS = 8
 
