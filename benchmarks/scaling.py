@@ -1,10 +1,7 @@
 """How a compile's time and memory grow with the program: `python -m benchmarks.scaling`."""
 
-import ctypes
-import gc
 import multiprocessing
 import os
-import re
 import resource
 import subprocess
 import sys
@@ -20,6 +17,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorkiln as tk
+from benchmarks.resident import reset_peak, resident
 from benchmarks.scaling_programs import PROGRAMS
 
 OBJECTS, FILES = ("Lowered", "Exported", "export-bytes"), ("export-file", "bytecode-file", "text-file")
@@ -29,11 +27,6 @@ _SAMPLE_SECONDS = 0.05
 _ONE_PROCESS = {"TENSORKILN_COMPILE_JOBS": "1"}
 
 _source: object = None  # In the process that compiles.
-
-
-def _memory(process: Path, field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", (process / "status").read_text())
-    return int(found[1]) * 1024 if found else 0
 
 
 def _children(process: Path) -> Iterator[Path]:
@@ -51,8 +44,8 @@ def _peak_memory(pid: int, is_done: Callable[[], bool]) -> int:
     while True:
         was_done = is_done()
         with suppress(OSError):
-            together = sum(_memory(each, "VmRSS") for each in (process, *_children(process)))
-            peak = max(peak, together, _memory(process, "VmHWM"))
+            together = sum(resident("VmRSS", each) for each in (process, *_children(process)))
+            peak = max(peak, together, resident("VmHWM", process))
         if was_done:
             return peak
         time.sleep(_SAMPLE_SECONDS)
@@ -74,10 +67,7 @@ def _prepare(make: Callable[..., object], *arguments: object) -> None:
 
 
 def _forget_peak() -> tuple[int, int]:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the compile could reuse freed memory unseen.
-    Path("/proc/self/clear_refs").write_text("5")
-    return os.getpid(), _memory(Path("/proc/self"), "VmRSS")
+    return os.getpid(), reset_peak()
 
 
 def _compile(target: str, cache: Path | None, output: Path) -> float:

@@ -1,21 +1,19 @@
 """The process in which one engine runs. `worker.Worker` starts it and calls the methods of `Server`."""
 
-import ctypes
 import gc
-import re
 import statistics
 import sys
 import time
 import traceback
 from importlib import metadata
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.case import Case
 from benchmarks.engines import ENGINES, Engine
+from benchmarks.resident import reset_peak, resident
 
 # Compiled once and never timed, so that lazy imports and LLVM's start-up count for no engine.
 WARM_UP = """
@@ -60,7 +58,7 @@ class Server:
         before = None if self.has_run else _reset_peak_memory()
         self.has_run = True
         results = self._call()
-        memory = None if before is None else max(0, _peak_memory() - before)
+        memory = None if before is None else max(0, resident("VmHWM") - before)
         return [self.engine.fetch(result) for result in results], memory
 
     def time(self, seconds: float) -> float:
@@ -94,18 +92,11 @@ class Server:
 
 
 def _reset_peak_memory() -> int | None:
-    """Returns the resident bytes from which the peak starts again, or None without Linux and glibc."""
-    gc.collect()
+    """None without Linux and glibc."""
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that the compile freed would be reused unseen
-        Path("/proc/self/clear_refs").write_text("5")
+        return reset_peak()
     except (AttributeError, OSError):
         return None
-    return _peak_memory()
-
-
-def _peak_memory() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def serve(connection: Connection) -> None:

@@ -255,58 +255,32 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction kernel, void 
   return launch_with(config, kernel, listed, extra);
 }
 
-/* ---- Graphs, which must be chains of launches. An instance is a copy. ---- */
-
-typedef struct {
-  CUDA_KERNEL_NODE_PARAMS launch;
-  size_t bytes;
-  char parameters[4096];
-} Node;
-
-typedef struct Graph {
-  const struct Graph *origin;
-  size_t count;
-  Node nodes[MOST];
-} Graph;
-
-int stand_in_graphs;
-
-static CUresult set_node(Node *node, const CUDA_KERNEL_NODE_PARAMS *launch) {
-  void **extra = launch->extra;
-  REQUIRE(!launch->kernelParams && !launch->kern && !launch->ctx && extra[4] == CU_LAUNCH_PARAM_END);
+static CUresult describe_node(Node *node, const CUDA_KERNEL_NODE_PARAMS *x) {
+  void **extra = x->extra;
+  REQUIRE(!x->kernelParams && !x->kern && !x->ctx && extra[4] == CU_LAUNCH_PARAM_END);
   REQUIRE(extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE);
-  node->launch = *launch;
-  memcpy(node->parameters, extra[1], node->bytes = *(size_t *)extra[3]);
-  return CUDA_SUCCESS;
+  tk_launch sizes = {0, {x->gridDimX, x->gridDimY, x->gridDimZ}, {x->blockDimX, x->blockDimY, x->blockDimZ},
+                     {1, 1, 1}, x->sharedMemBytes, (int64_t) * (size_t *)extra[3]};
+  return set_node(node, x->func, sizes, extra[1]);
 }
 
 CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
   DEVICE_CALL;
   REQUIRE(flags == 0);
-  *graph = calloc(1, sizeof(Graph));
-  stand_in_graphs++;
-  return CUDA_SUCCESS;
+  return create_graph(graph, NULL);
 }
 
-CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph handle, const CUgraphNode *before, size_t count,
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *before, size_t count,
                               const CUDA_KERNEL_NODE_PARAMS *launch) {
   DEVICE_CALL;
-  Graph *graph = (Graph *)handle;
-  Node *added = &graph->nodes[graph->count];
-  REQUIRE(graph->count < MOST && (graph->count ? count == 1 && (Node *)*before == added - 1 : !count));
-  graph->count++;
-  return set_node((Node *)(*node = (CUgraphNode)added), launch);
+  CUresult status = append_node(node, (Graph *)graph, (Node *const *)before, count);
+  return status ? status : describe_node((Node *)*node, launch);
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph handle, unsigned long long flags) {
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, unsigned long long flags) {
   DEVICE_CALL;
-  REQUIRE(flags == 0);
-  const Graph *graph = (Graph *)handle;
-  Graph *copy = (Graph *)(*instance = calloc(1, sizeof(Graph)));
-  copy->origin = graph;
-  memcpy(copy->nodes, graph->nodes, (copy->count = graph->count) * sizeof(Node));
-  stand_in_graphs++;
-  return CUDA_SUCCESS;
+  REQUIRE(graph && flags == 0);
+  return create_graph(instance, (Graph *)graph);
 }
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec instance, CUgraphNode node,
@@ -314,33 +288,21 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec instance, CUgraphNode node,
   DEVICE_CALL;
   Graph *graph = (Graph *)instance;
   size_t position = (size_t)((Node *)node - graph->origin->nodes);
-  REQUIRE(position < graph->count && graph->nodes[position].launch.func == launch->func);
-  return set_node(&graph->nodes[position], launch);
+  REQUIRE(position < graph->count && graph->nodes[position].kernel == (Kernel *)launch->func);
+  return describe_node(&graph->nodes[position], launch);
 }
 
 CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
   DEVICE_CALL;
-  Graph *graph = (Graph *)instance;
-  CUresult status = CUDA_SUCCESS;
-  for (Node *node = graph->nodes; node < graph->nodes + graph->count && !status; node++) {
-    const CUDA_KERNEL_NODE_PARAMS *x = &node->launch;
-    tk_launch sizes = {0, {x->gridDimX, x->gridDimY, x->gridDimZ}, {x->blockDimX, x->blockDimY, x->blockDimZ},
-                       {1, 1, 1}, x->sharedMemBytes, (int64_t)node->bytes};
-    status = launch((Kernel *)x->func, sizes, stream, node->parameters);
-  }
-  return status;
+  return launch_graph((Graph *)instance, stream);
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
   CALL;
-  free(graph);
-  stand_in_graphs--;
-  return CUDA_SUCCESS;
+  return destroy_graph(graph);
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec instance) {
   CALL;
-  free(instance);
-  stand_in_graphs--;
-  return CUDA_SUCCESS;
+  return destroy_graph(instance);
 }

@@ -212,75 +212,40 @@ hipError_t hipModuleLaunchKernel(hipFunction_t kernel, unsigned gx, unsigned gy,
   return launch((Kernel *)kernel, sizes, stream, extra[1]);
 }
 
-/* ---- Graphs, which must be chains of launches. An instance is a copy. ---- */
-
-typedef struct {
-  Kernel *kernel;
-  tk_launch sizes;
-  char parameters[4096];
-} Node;
-
-typedef struct {
-  size_t count;
-  Node nodes[MOST];
-} Graph;
-
-int stand_in_graphs;
-
 hipError_t hipGraphCreate(hipGraph_t *graph, unsigned flags) {
   DEVICE_CALL;
   REQUIRE(flags == 0);
-  *graph = calloc(1, sizeof(Graph));
-  stand_in_graphs++;
-  return hipSuccess;
+  return create_graph(graph, NULL);
 }
 
-hipError_t hipGraphAddKernelNode(hipGraphNode_t *node, hipGraph_t handle, const hipGraphNode_t *before,
+hipError_t hipGraphAddKernelNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *before,
                                  size_t count, const hipKernelNodeParams *x) {
   DEVICE_CALL;
-  Graph *graph = (Graph *)handle;
-  Node *added = &graph->nodes[graph->count];
-  REQUIRE(graph->count < MOST && (graph->count ? count == 1 && (Node *)*before == added - 1 : !count));
   REQUIRE(!x->kernelParams && x->extra[0] == HIP_LAUNCH_PARAM_BUFFER_POINTER);
   REQUIRE(x->extra[2] == HIP_LAUNCH_PARAM_BUFFER_SIZE && x->extra[4] == HIP_LAUNCH_PARAM_END);
-  size_t bytes = *(size_t *)x->extra[3];
-  *added = (Node){x->func, {0, {x->gridDim.x, x->gridDim.y, x->gridDim.z}, {x->blockDim.x, x->blockDim.y, x->blockDim.z},
-                            {1, 1, 1}, x->sharedMemBytes, (int64_t)bytes}};
-  memcpy(added->parameters, x->extra[1], bytes);
-  graph->count++;
-  *node = (hipGraphNode_t)added;
-  return hipSuccess;
+  tk_launch sizes = {0, {x->gridDim.x, x->gridDim.y, x->gridDim.z}, {x->blockDim.x, x->blockDim.y, x->blockDim.z},
+                     {1, 1, 1}, x->sharedMemBytes, (int64_t) * (size_t *)x->extra[3]};
+  hipError_t status = append_node(node, (Graph *)graph, (Node *const *)before, count);
+  return status ? status : set_node((Node *)*node, x->func, sizes, x->extra[1]);
 }
 
-hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *instance, hipGraph_t handle, unsigned long long flags) {
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *instance, hipGraph_t graph, unsigned long long flags) {
   DEVICE_CALL;
-  REQUIRE(flags == 0);
-  const Graph *graph = (Graph *)handle;
-  Graph *copy = (Graph *)(*instance = calloc(1, sizeof(Graph)));
-  memcpy(copy->nodes, graph->nodes, (copy->count = graph->count) * sizeof(Node));
-  stand_in_graphs++;
-  return hipSuccess;
+  REQUIRE(graph && flags == 0);
+  return create_graph(instance, (Graph *)graph);
 }
 
 hipError_t hipGraphLaunch(hipGraphExec_t instance, hipStream_t stream) {
   DEVICE_CALL;
-  Graph *graph = (Graph *)instance;
-  hipError_t status = hipSuccess;
-  for (Node *node = graph->nodes; node < graph->nodes + graph->count && !status; node++)
-    status = launch(node->kernel, node->sizes, stream, node->parameters);
-  return status;
+  return launch_graph((Graph *)instance, stream);
 }
 
 hipError_t hipGraphDestroy(hipGraph_t graph) {
   CALL;
-  free(graph);
-  stand_in_graphs--;
-  return hipSuccess;
+  return destroy_graph(graph);
 }
 
 hipError_t hipGraphExecDestroy(hipGraphExec_t instance) {
   CALL;
-  free(instance);
-  stand_in_graphs--;
-  return hipSuccess;
+  return destroy_graph(instance);
 }

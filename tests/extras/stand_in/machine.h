@@ -23,7 +23,7 @@ int64_t stand_in_free_bytes = 1 << 30;
 char stand_in_failing[64];
 int stand_in_failure, stand_in_spared;
 char stand_in_calls[TEXT_BYTES], stand_in_complaints[TEXT_BYTES];
-int stand_in_blocks, stand_in_modules, stand_in_events, stand_in_queued;
+int stand_in_blocks, stand_in_modules, stand_in_events, stand_in_graphs, stand_in_queued;
 int64_t stand_in_cluster[3];
 int stand_in_faulted;
 /* Given the code that is about to be loaded, it may set `stand_in_kernels`. */
@@ -264,6 +264,56 @@ static int launch(Kernel *kernel, tk_launch sizes, void *stream, const void *par
   kernel->module->pending++;
   enqueue(stream, (Work){.kernel = kernel, .launch = sizes}, parameters);
   return 0;
+}
+
+/* ---- Graphs, which must be chains of launches. An instance is a copy. ---- */
+
+typedef struct {
+  Kernel *kernel;
+  tk_launch sizes;
+  char parameters[4096];
+} Node;
+
+typedef struct Graph {
+  const struct Graph *origin;
+  size_t count;
+  Node nodes[MOST];
+} Graph;
+
+/* An instance of `origin`, or with none an empty graph. */
+static int create_graph(void *handle, const Graph *origin) {
+  Graph *graph = *(Graph **)handle = calloc(1, sizeof(Graph));
+  graph->origin = origin;
+  if (origin) memcpy(graph->nodes, origin->nodes, (graph->count = origin->count) * sizeof(Node));
+  stand_in_graphs++;
+  return 0;
+}
+
+static int destroy_graph(void *graph) {
+  free(graph);
+  stand_in_graphs--;
+  return 0;
+}
+
+static int append_node(void *handle, Graph *graph, Node *const *before, size_t count) {
+  Node *added = &graph->nodes[graph->count];
+  REQUIRE(graph->count < MOST && (graph->count ? count == 1 && *before == added - 1 : !count));
+  graph->count++;
+  *(Node **)handle = added;
+  return 0;
+}
+
+static int set_node(Node *node, void *kernel, tk_launch sizes, const void *parameters) {
+  *node = (Node){kernel, sizes};
+  memcpy(node->parameters, parameters, (size_t)sizes.parameter_bytes);
+  return 0;
+}
+
+static int launch_graph(const Graph *graph, void *stream) {
+  int status = 0;
+  for (const Node *node = graph->nodes; node < graph->nodes + graph->count && !status; node++)
+    status = launch(node->kernel, node->sizes, stream, node->parameters);
+  return status;
 }
 
 /* ---- For a test that plays another library on the same GPU. A null stream is the default one. ---- */
