@@ -260,6 +260,7 @@ class Scores:
 
 
 MASKED_SCORE = -1e8  # A bias or a score this low is a mask.
+LEAST_SCORE = float(np.finfo(np.float32).min)  # Scores are shifted by no less: -inf would give NaN.
 MOST_FEATURES = 512  # Of a head of attention, whose sums must stay in L1.
 
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Graph, Node, Type, Value
@@ -182,7 +180,7 @@ class Attention:
         sums, total, top = b.emit(op, [*operands, spread], [Type(DType.F32, shape)] * 3)
 
         known = {"max": top}
-        own_shift = b.apply("max", top, float(np.finfo(np.float32).min))
+        own_shift = b.apply("max", top, g.LEAST_SCORE)
         factor = b.apply("exp", b.apply("sub", own_shift, self._by_row(rewriter, self._shift, known)))
         known["add"] = b.apply("mul", total, factor)
         for is_divisor, at in self._factors:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,34 +11,19 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.contents import Array
 from tensorkiln.ir.graph import Type, Value
+from tensorkiln.ir.in_numpy import BITWISE, IN_NUMPY
 from tensorkiln.ir.index import bounds, product
-from tensorkiln.ir.opcodes import Opcode
+from tensorkiln.ir.opcodes import COMPARISONS, Opcode
 from tensorkiln.ir.scalar import from_bits
 
 # Larger results would grow the file, and a kernel computes them about as fast as it would read them.
 FOLDED_ELEMENTS = 4096
 
 _ON_BITS = ("bitcast", "select", "neg", "abs")
-EXACT: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "mul": np.multiply, "select": np.where},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{
-        "eq": np.equal,
-        "ne": np.not_equal,
-        "lt": np.less,
-        "le": np.less_equal,
-        "gt": np.greater,
-        "ge": np.greater_equal,
-    },
-}
-_EXACT_ON_NUMBERS: dict[str, Callable[..., Any]] = {"sub": np.subtract, "neg": np.negative, "abs": np.abs}
-_EXACT_ON_FLOATS: dict[str, Callable[..., Any]] = {
-    "div": np.divide,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-_EXACT_ON_INTEGERS: dict[str, Callable[..., Any]] = {"max": np.maximum, "min": np.minimum}
+_EXACT = {"add", "mul", "select", *BITWISE, *COMPARISONS}
+_EXACT_ON_BOOLS = _EXACT | {"max", "min"}
+_EXACT_ON_INTEGERS = _EXACT_ON_BOOLS | {"sub", "neg", "abs"}
+_EXACT_ON_FLOATS = _EXACT | {"sub", "neg", "abs", "div", "sqrt", "floor", "ceil"}
 
 
 def splat_of(value: Value) -> Value | None:
@@ -126,13 +111,14 @@ def _elementwise(opcode: Opcode, arrays: list[Array], source: DType, dtype: DTyp
         return None
     if opcode == "bitcast":
         return np.array(arrays[0]).view(dtype.numpy)
-    by_kind = _EXACT_ON_FLOATS if source.is_float else _EXACT_ON_INTEGERS
-    function = (
-        EXACT.get(opcode)
-        or by_kind.get(opcode)
-        or (source is not DType.BOOL and _EXACT_ON_NUMBERS.get(opcode))
+    exact = (
+        _EXACT_ON_FLOATS
+        if source.is_float
+        else _EXACT_ON_BOOLS
+        if source is DType.BOOL
+        else _EXACT_ON_INTEGERS
     )
-    return function(*arrays) if function else None
+    return IN_NUMPY[opcode](*arrays) if opcode in exact else None
 
 
 def _convert(array: Array, source: DType, dtype: DType) -> Array | None:

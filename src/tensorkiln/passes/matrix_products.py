@@ -127,11 +127,6 @@ def narrow_form(x: Value) -> NarrowForm:
         x = x.operands[0]
 
 
-def unwidened(x: Value) -> Value:
-    """The same numbers, before any conversion to a wider float or integer."""
-    return x.operands[0] if _is_widened(x) else x
-
-
 def _is_widened(x: Value) -> bool:
     if x.op != g.Elementwise("convert"):
         return False

@@ -13,17 +13,10 @@ from tensorkiln.ir import graph as g
 from tensorkiln.ir.contents import Array, Contents
 from tensorkiln.ir.graph import Node, Region, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.ir.in_numpy import IN_NUMPY
 from tensorkiln.ir.index import bounds
-from tensorkiln.passes.constants import EXACT, is_widening, move, static
+from tensorkiln.passes.constants import is_widening, move, static
 from tensorkiln.passes.set_up import prepared
-
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **EXACT,
-    **{"sub": np.subtract, "neg": np.negative, "abs": np.abs, "div": np.divide, "round_even": np.rint},
-    **{"max": np.maximum, "min": np.minimum, "shift_left": np.left_shift},
-    **dict.fromkeys(("shift_right_logical", "shift_right_arithmetic"), np.right_shift),
-}
-_REDUCTIONS: dict[str, Any] = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class Weight(NamedTuple):
@@ -127,7 +120,8 @@ def compute(node: Node, arrays: Sequence[Array]) -> Array:
         case g.Reduce(axes):
             combiner = node.regions[0].results[0].op
             assert isinstance(combiner, g.Elementwise)
-            return np.asarray(_REDUCTIONS[combiner.opcode].reduce(arrays[0], axes, dtype, initial=arrays[1]))
+            function: Any = IN_NUMPY[combiner.opcode]
+            return np.asarray(function.reduce(arrays[0], axes, dtype, initial=arrays[1]))
         case g.Slice() | g.Transpose() | g.Reshape():
             return move(node.op, arrays[0], shape)  # type: ignore[return-value]
     require_memory(bounds(result.size)[1] * dtype.itemsize, "packing the weights")
@@ -140,4 +134,4 @@ def compute(node: Node, arrays: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):
         if node.op.opcode in ("convert", "bitcast"):
             return arrays[0].astype(dtype) if node.op.opcode == "convert" else arrays[0].view(dtype)
-        return np.asarray(_ELEMENTWISE[node.op.opcode](*arrays))
+        return np.asarray(IN_NUMPY[node.op.opcode](*arrays))

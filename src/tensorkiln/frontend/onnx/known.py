@@ -15,15 +15,10 @@ from tensorkiln.frontend.shapes.size_arithmetic import UNDERSTOOD, SizeArithmeti
 from tensorkiln.ir import graph as g
 from tensorkiln.ir import index as ix
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.in_numpy import ARITHMETIC, IN_NUMPY
 from tensorkiln.ir.index import Index
 
-_ON_NUMBERS: dict[str, Any] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod},
-    **{"neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum, "pow": np.power},
-    **{"floor": np.floor, "ceil": np.ceil, "round_even": np.rint, "sqrt": np.sqrt, "select": np.where},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
-    **{"ge": np.greater_equal, "sign": np.sign, "convert": lambda x: x},
-}
+_ON_NUMBERS = ARITHMETIC | {"pow", "floor", "ceil", "round_even"}
 _LARGEST_DENOMINATOR = 4096
 
 
@@ -136,7 +131,7 @@ def _of_numbers(opcode: str, row: tuple[Any, ...], dtype: DType) -> int | float 
     if opcode not in _ON_NUMBERS:
         return None
     with np.errstate(all="ignore"):  # For these ops, to round twice by way of f64 is to round once.
-        result = np.float64(_ON_NUMBERS[opcode](*map(np.float64, row)))
+        result = np.float64(IN_NUMPY[opcode](*map(np.float64, row)))
         if dtype.is_float:
             return float(result.astype(dtype.numpy))
     if dtype is DType.BOOL:

@@ -181,6 +181,12 @@ void tk_name_thread(const char *name) { pthread_setname_np(pthread_self(), name)
 
 bool tk_is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
 
+int64_t tk_nanoseconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
 int64_t tk_rough_milliseconds(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

@@ -1,21 +1,14 @@
-#define _GNU_SOURCE
 #include "profile.h"
 
-#include <time.h>
+#include "system.h"
 
 enum { OVERHEAD_ROUNDS = 16, OVERHEAD_CALLS = 256 };
-
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
 
 /* A row is charged all the time since the one before, so each launch reads the clock only once. */
 static void record(tk_context *context, int64_t row) {
   tk_profile *profile = (tk_profile *)context->api;
   if (row < 0 || row >= profile->rows) return;
-  int64_t begin = profile->previous, end = profile->previous = now() - profile->start;
+  int64_t begin = profile->previous, end = profile->previous = tk_nanoseconds() - profile->start;
   tk_total *total = &profile->totals[row];
   total->nanoseconds += end - begin;
   if (total->calls++ < profile->events_per_row)
@@ -37,7 +30,7 @@ void tk_profile_begin(tk_profile *profile, tk_context *context) {
   profile->api.record = record;
   context->api = &profile->api;
   profile->previous = 0;
-  profile->start = now();
+  profile->start = tk_nanoseconds();
 }
 
 double tk_profile_overhead(void) {

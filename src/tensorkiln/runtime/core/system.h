@@ -33,6 +33,7 @@ void tk_sleep_on(_Atomic uint32_t *word);
 void tk_wake(_Atomic uint32_t *word);
 void tk_name_thread(const char *name);
 bool tk_is_main_thread(void);
+int64_t tk_nanoseconds(void);
 /* From a clock that is quick to read, and only roughly right. */
 int64_t tk_rough_milliseconds(void);
 

@@ -43,6 +43,11 @@ class Accesses:
         self.all = [*self.loads.values(), *(Reference(x.buffer, x.index, x.offset) for x in stores)]
         self.ops = len(self.all) + sum(node.cost for node in nodes)
 
+    def codes(self) -> Expr | None:
+        """The load of the most memory, if that holds integers."""
+        most = max(self.loads, key=lambda x: self.loads[x].weight, default=None)
+        return most if most is not None and most.dtype.is_integer else None
+
     def weight_along(self, axis: Var) -> int:
         return sum(access.weight for access in self.all if access.runs_along(axis))
 

@@ -11,10 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-import numpy as np
-
 from tensorkiln.base.dtypes import DType
-from tensorkiln.ir.graph import MASKED_SCORE
+from tensorkiln.ir.graph import LEAST_SCORE, MASKED_SCORE
 from tensorkiln.ir.index import Index, Var, bounds, ceil_divide, maximum, minimum
 from tensorkiln.ir.kernel import Kind, Stage
 from tensorkiln.ir.loops import Register
@@ -24,14 +22,13 @@ from tensorkiln.ir.scalar import Expr, argument, call, constant
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
 from tensorkiln.schedule.gpu.attention_products import KEYS, Lines, Products, choose_tiling
-from tensorkiln.schedule.gpu.points import Binding, Context, Points
+from tensorkiln.schedule.gpu.points import Binding, Context, Points, in_runs
 from tensorkiln.schedule.gpu.reductions import launch_reduction, split
 from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, deal, size_of
 from tensorkiln.schedule.masks import Limit, where_unmasked
 from tensorkiln.schedule.narrowing import Narrower
 from tensorkiln.schedule.stages import AttentionRoles, attention_roles, variables_of
 
-_LEAST = float(np.finfo(np.float32).min)
 _PADDING = 8  # After each row of sums, which spreads a warp's rows over the banks.
 _ENDS: tuple[Combiner, ...] = ("max", "min")  # How the starts and the ends of several ranges are combined.
 
@@ -73,7 +70,9 @@ def _joining(stage: Stage) -> Stage:
     """The reduction of the results for parts of the keys. Its inputs are yet to be set."""
     first, second = ([argument(3 * side + n, DType.F32) for n in range(3)] for side in range(2))
     top = call("max", first[2], second[2])
-    decays = [call("exp", call("max", x[2], _LEAST) - call("max", top, _LEAST)) for x in (first, second)]
+    decays = [
+        call("exp", call("max", x[2], LEAST_SCORE) - call("max", top, LEAST_SCORE)) for x in (first, second)
+    ]
     combiner = (*(first[n] * decays[0] + second[n] * decays[1] for n in range(2)), top)
     initials = tuple(constant(x, DType.F32) for x in (0, 0, -math.inf))
     return Stage(Kind.REDUCE, stage.axes, stage.stores, (), initials, initials, combiner, commutative=True)
@@ -97,8 +96,7 @@ class _Block:
 
     def _lines(self, state: State) -> Lines:
         """For each of the thread's rows: the greatest score, its part of the total, and its sums."""
-        length = 2 + len(self.products.columns)
-        return [state[start : start + length] for start in range(0, len(state), length)]
+        return in_runs(state, 2 + len(self.products.columns))
 
     def run(self, chunk: Var) -> None:
         b, products, own = self.b, self.products, self.products.at[chunk]
@@ -223,7 +221,7 @@ class _Block:
             at, pairs = self._at_row(row), zip(products.keys, line, strict=True)
             scores = [self._score(at, step * KEYS + key, x) for key, x in pairs]
             new_top = self._among(products.sharers, "max", reduce(partial(b.apply, "max"), scores, top))
-            old, shift = (b.apply("max", x, b.constant(_LEAST, DType.F32)) for x in (top, new_top))
+            old, shift = (b.apply("max", x, b.constant(LEAST_SCORE, DType.F32)) for x in (top, new_top))
             decay, *weights = (b.apply("exp", b.apply("sub", x, shift)) for x in (old, *scores))
             heads.append([new_top, b.apply("fma", total, decay, reduce(partial(b.apply, "add"), weights))])
             powers.append(weights)

@@ -16,7 +16,7 @@ from tensorkiln.ir.scalar import Expr, constant
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.fragments import SIDE, layout_of
 from tensorkiln.schedule.gpu.panels import LINE_BYTES, Panel, StagedPanel, packed
-from tensorkiln.schedule.gpu.points import Binding, Context
+from tensorkiln.schedule.gpu.points import Binding, Context, in_runs
 from tensorkiln.schedule.gpu.register_tiles import Part, Slab
 from tensorkiln.schedule.gpu.spaces import size_of
 from tensorkiln.schedule.powers import power_of_two_above
@@ -122,10 +122,6 @@ class Products(ABC):
         return
 
 
-def _in_runs(values: State, length: int) -> Lines:
-    return [values[start : start + length] for start in range(0, len(values), length)]
-
-
 class _InRegisters(Products):
     """Two products of slabs. The powers pass from one to the other through shared memory."""
 
@@ -152,7 +148,7 @@ class _InRegisters(Products):
 
     def _lines(self, vectors: State) -> Lines:
         flat = [x for vector in vectors for x in self.b.scalars(vector)]
-        return _in_runs(flat, len(flat) // len(self.rows))
+        return in_runs(flat, len(flat) // len(self.rows))
 
     def scores(self, step: Index, following: Index, has_following: Index) -> Lines:
         steps = ceil_divide(self.roles.depth.extent, _DEPTH)
@@ -163,7 +159,7 @@ class _InRegisters(Products):
         for row, line in zip(self.rows, powers, strict=True):
             b.store(b.address(pointer, row * self.pitch + self.keys[0]), b.vector(line))
         b.barrier()
-        before = [b.vector(x) for line in sums for x in _in_runs(line, self.run)]
+        before = [b.vector(x) for line in sums for x in in_runs(line, self.run)]
         return self._lines(self.weighing.sums(self.at, (0, self.across), (0, step * steps), steps, before))
 
 
@@ -229,7 +225,7 @@ class _OnTensorCores(Products):
         layout, length = self.layout, len(sums[0])
 
         def add(part: Index, flat: State) -> State:
-            results, own = [list(line) for line in _in_runs(flat, length)], lefts(part)
+            results, own = [list(line) for line in in_runs(flat, length)], lefts(part)
             for number in range(min(bounds(ceil_divide(width, SIDE))[1], panel.side // SIDE)):
                 right = layout.load(panel, part // layout.parts, number * SIDE, part % layout.parts, False)
                 for band, left in enumerate(own):
@@ -245,7 +241,7 @@ class _OnTensorCores(Products):
         flat = self.b.fold(
             parts, [x for line in sums for x in line], add, unroll=parts if self.is_nvidia else 1
         )
-        return _in_runs(flat, length)
+        return in_runs(flat, length)
 
     def _lefts(self, panel: Panel, part: Index) -> Lines:
         parts = self.layout.parts

@@ -33,9 +33,8 @@ class CodedProduct(NamedTuple):
 
 def coded_product(stage: Stage) -> CodedProduct | None:
     """If most of what a product of floats reads is one operand's integers."""
-    loads = Accesses(stage.inputs).loads
-    codes = max(loads, key=lambda x: loads[x].weight, default=None)
-    if codes is None or not codes.dtype.is_integer or stage.inputs[0].dtype is not DType.F32:
+    codes = Accesses(stage.inputs).codes()
+    if codes is None or stage.inputs[0].dtype is not DType.F32:
         return None
     left, weight = stage.inputs if codes in Accesses(stage.inputs[1:]).loads else stage.inputs[::-1]
     in_weight, in_codes = variables_of([weight]), variables_of([codes])

@@ -7,14 +7,14 @@ on a CPU, so each is first tried on random numbers.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.contents import Array
+from tensorkiln.ir.in_numpy import ARITHMETIC, BITWISE, IN_NUMPY
 from tensorkiln.ir.index import bounds
 from tensorkiln.ir.kernel import Stage
 from tensorkiln.ir.scalar import (
@@ -35,14 +35,11 @@ from tensorkiln.schedule.stages import with_results
 
 _TRIALS = 4096
 _ROUNDING = 1e-9  # The trials are in f64.
-_FUNCTIONS: dict[object, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "abs", "sign", "sqrt", "exp", "expm1", "log", "log1p")},
-    **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod, "neg": np.negative},
-    **{"max": np.maximum, "min": np.minimum, "select": np.where, "fma": lambda x, y, z: x * y + z},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
-    **{"ge": np.greater_equal, "convert": np.asarray},
-}
+_TRIED = ARITHMETIC | BITWISE | {"fma", "exp", "expm1", "log", "log1p"}
+
+
+class Monoid(Stage):
+    """Its combiner is associative and its initials are neutral. What `replace` makes of it is one too."""
 
 
 def _type(dtype: DType) -> Any:
@@ -56,7 +53,7 @@ def _tests_for_nan(x: Expr) -> bool:
 def _is_associative(combiner: Sequence[Expr]) -> bool:
     """But for rounding. False if it has an op that cannot be tried."""
     nodes, random = walk(combiner), np.random.default_rng(0)
-    if not all(isinstance(x.op, Access | Argument | Constant) or x.op in _FUNCTIONS for x in nodes):
+    if not all(isinstance(x.op, Access | Argument | Constant) or x.op in _TRIED for x in nodes):
         return False
     # A combiner that saturates, or starts again at a marker, shows that only near the numbers that it names.
     named = [(from_bits(x.bits, x.dtype), x.dtype) for x in nodes if x.bits is not None]
@@ -84,7 +81,7 @@ def _is_associative(combiner: Sequence[Expr]) -> bool:
                     arguments[x.op.number] if isinstance(x.op, Argument) else from_bits(x.op.bits, x.dtype)
                 )
             else:
-                found = _FUNCTIONS[x.op](*(values[operand] for operand in x.operands))
+                found = IN_NUMPY[str(x.op)](*(values[operand] for operand in x.operands))
             values[x] = np.asarray(found).astype(_type(x.dtype))
         return [values[x] for x in combiner]
 
@@ -102,11 +99,13 @@ def _is_associative(combiner: Sequence[Expr]) -> bool:
         )
 
 
-def as_monoid(stage: Stage) -> Stage | None:
+def as_monoid(stage: Stage) -> Monoid | None:
     """The same stage with neutral initials, if it is long and may be regrouped.
 
     One more result says whether there has been an element. The given initials move into the stores.
     """
+    if isinstance(stage, Monoid):
+        return stage
     if bounds(size_of(stage.inner))[1] < tuning.LEAST_REGROUPED or not _is_associative(stage.combiner):
         return None
     dtypes, true = [*(x.dtype for x in stage.inputs), DType.BOOL], constant(True, DType.BOOL)
@@ -119,8 +118,10 @@ def as_monoid(stage: Stage) -> Stage | None:
         values = (select(second[-1], select(first[-1], new[both], y), x) for both, x, y in triples)
         return (*values, first[-1] | second[-1])
 
-    return replace(
-        stage,
+    return Monoid(
+        stage.kind,
+        stage.axes,
+        inner=stage.inner,
         stores=tuple(with_results(stage.stores, combined([*stage.initials, true], first))),
         inputs=(*stage.inputs, true),
         initials=tuple(constant(0, x) for x in dtypes),

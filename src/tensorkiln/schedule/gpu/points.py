@@ -233,6 +233,10 @@ def combine(context: Context, stage: Stage, so_far: State, following: State) -> 
     return Points(context, {}, 1, [[x] for x in (*so_far, *following)]).scalars(stage.combiner)
 
 
+def in_runs(values: State, length: int) -> list[State]:
+    return [values[start : start + length] for start in range(0, len(values), length)]
+
+
 def transposed(values: Sequence[Sequence[Register]]) -> list[State]:
     """The lanes of each value as the values of each lane, or the reverse."""
     return list(zip(*values, strict=True))

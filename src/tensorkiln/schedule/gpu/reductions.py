@@ -18,7 +18,7 @@ from tensorkiln.ir.scalar import argument
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses, Reference
 from tensorkiln.schedule.gpu.monoids import as_monoid
-from tensorkiln.schedule.gpu.points import Binding, Context, Points, combine, transposed
+from tensorkiln.schedule.gpu.points import Binding, Context, Points, combine, in_runs, transposed
 from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, block_threads, size_of, visit
 from tensorkiln.schedule.powers import power_of_two_above, power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, written_by
@@ -27,13 +27,10 @@ from tensorkiln.schedule.stages import neutral_initials, written_by
 class ReduceSchedule:
     """For teams of `threads`, of which `busy` in all would keep the GPU busy."""
 
-    def __init__(
-        self, context: Context, stage: Stage, threads: int, busy: int, is_monoid: bool = False
-    ) -> None:
-        if not (stage.commutative or is_monoid) and (monoid := as_monoid(stage)):
-            stage, is_monoid = monoid, True
-        self.context, self.stage = context, stage
-        self.may_regroup = stage.commutative or is_monoid
+    def __init__(self, context: Context, stage: Stage, threads: int, busy: int) -> None:
+        regroupable = stage if stage.commutative else as_monoid(stage)
+        stage = regroupable or stage
+        self.context, self.stage, self.may_regroup = context, stage, regroupable is not None
         accesses = Accesses([*stage.inputs, *stage.combiner])
         outputs = accesses.ordered(stage.axes)
         inner = accesses.ordered(stage.inner) if stage.commutative else stage.inner
@@ -48,8 +45,8 @@ class ReduceSchedule:
         else:
             finish = max(Accesses((), stage.stores).ops, 1)
             most = tuning.LANE_BYTES // self.state_bytes
-            if main and main.buffer.dtype.is_integer and stage.inputs[0].dtype.is_float:  # It reads codes.
-                most = min(tuning.STATE_BYTES // self.state_bytes, VECTOR_BYTES // main.buffer.dtype.itemsize)
+            if stage.inputs[0].dtype.is_float and (codes := accesses.codes()) is not None:
+                most = min(tuning.STATE_BYTES // self.state_bytes, VECTOR_BYTES // codes.dtype.itemsize)
             most = min(most, tuning.REPEATED_OPS // finish)
             most = min(most, estimate(size_of(outputs)) * estimate(size_of(inner)) // threads)
             self.outputs, self.inner = accesses.space(outputs, most), FlatAxes(inner)
@@ -115,12 +112,11 @@ class ReduceSchedule:
         at, guards = {**binding, **self.outputs.bind(b, number)}, [*guards, self.outputs.guard(number)]
         output = Points(context, at, lanes)
 
-        def by_lane(state: State) -> list[State]:
-            return [state[lane * count : (lane + 1) * count] for lane in range(lanes)]
-
         def step(batch: Sequence[Points], state: State) -> State:
             elements = [lane for points in batch for lane in transposed(points.values(stage.inputs))]
-            return [x for n, own in enumerate(by_lane(state)) for x in self._add(own, elements[n::lanes])]
+            return [
+                x for n, own in enumerate(in_runs(state, count)) for x in self._add(own, elements[n::lanes])
+            ]
 
         def accumulate() -> State:
             start = Points(context, {}).scalars(stage.initials if parts == 1 else neutral_initials(stage))
@@ -141,10 +137,10 @@ class ReduceSchedule:
             output.with_arguments(transposed(totals)).store(stage.stores)
 
         if parts == 1:
-            b.when_all(guards, (), lambda: finish(by_lane(accumulate())))
+            b.when_all(guards, (), lambda: finish(in_runs(accumulate(), count)))
             return
         unused = [b.bits(0, x.dtype) for x in stage.inputs] * lanes
-        totals = self._gather(by_lane(b.when_all(guards, unused, accumulate)), stride, part)
+        totals = self._gather(in_runs(b.when_all(guards, unused, accumulate), count), stride, part)
         b.when_all([*guards, -part], (), lambda: finish(totals))
 
     def _add(self, total: State, elements: Sequence[State]) -> State:
@@ -180,18 +176,14 @@ class ReduceSchedule:
 
             def collect(number: Index, state: State) -> State:
                 others = [here.load(buffer, slot + (number + 1) * stride)[0] for buffer in buffers]
-                starts = range(0, len(flat), count)
-                return [
-                    x
-                    for n in starts
-                    for x in combine(context, stage, state[n : n + count], others[n : n + count])
-                ]
+                pairs = zip(in_runs(state, count), in_runs(others, count), strict=True)
+                return [x for pair in pairs for x in combine(context, stage, *pair)]
 
             b.when(stride - 1 - b.thread % distance, (), publish)
             b.barrier()
             result = b.when(-part, flat, lambda: b.fold(end // distance - 1, flat, collect))
             b.barrier()
-        return [result[start : start + count] for start in range(0, len(flat), count)]
+        return in_runs(result, count)
 
 
 def reduce_in_team(context: Context, stage: Stage, team: Team, binding: Binding, guard: Index) -> None:
@@ -208,10 +200,10 @@ def split(context: Context, stage: Stage, chunk: Var) -> tuple[tuple[Store, ...]
     return stores, replace(stage, inner=(chunk,), inputs=tuple(load(buffer, place) for buffer in partials))
 
 
-def launch_reduction(context: Context, stage: Stage, *, levels: int = 2, is_monoid: bool = False) -> None:
+def launch_reduction(context: Context, stage: Stage, *, levels: int = 2) -> None:
     """A long reduction, or one with few outputs, leaves partial results to another launch."""
     b = context.b
-    schedule = ReduceSchedule(context, stage, tuning.BLOCK_THREADS, context.busy_threads, is_monoid)
+    schedule = ReduceSchedule(context, stage, tuning.BLOCK_THREADS, context.busy_threads)
     stage = schedule.stage
     threads = block_threads(context, schedule.outputs.items * schedule.parts)
     if not schedule.is_horizontal and schedule.parts > 1:
@@ -233,7 +225,7 @@ def launch_reduction(context: Context, stage: Stage, *, levels: int = 2, is_mono
         schedule.run(Team(threads, b.thread), at[tile], at, chunk=(start, minimum(share, length - start)))
 
     b.launch(blocks.items, threads, run)
-    launch_reduction(context, rest, levels=levels - 1 if isinstance(length, int) else 0, is_monoid=True)
+    launch_reduction(context, rest, levels=levels - 1 if isinstance(length, int) else 0)
 
 
 def _chunk_items(schedule: ReduceSchedule, threads: int) -> int | None:

@@ -14,8 +14,8 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Expr, argument, select
 from tensorkiln.schedule.gpu import tuning
 from tensorkiln.schedule.gpu.accesses import Accesses
-from tensorkiln.schedule.gpu.monoids import as_monoid
-from tensorkiln.schedule.gpu.points import Context, Points, combine, transposed
+from tensorkiln.schedule.gpu.monoids import Monoid, as_monoid
+from tensorkiln.schedule.gpu.points import Context, Points, combine, in_runs, transposed
 from tensorkiln.schedule.gpu.reductions import launch_reduction
 from tensorkiln.schedule.gpu.spaces import FlatAxes, Team, launch_threads, size_of
 from tensorkiln.schedule.powers import power_of_two_above
@@ -23,15 +23,15 @@ from tensorkiln.schedule.stages import neutral_initials, simple_op
 
 
 def launch_scan(context: Context, stage: Stage) -> None:
-    monoid = stage if _is_simple(stage) else as_monoid(stage)
-    _launch_scan(context, monoid or stage, monoid is not None, levels=2)
+    _launch_scan(context, stage if _is_simple(stage) else as_monoid(stage) or stage, levels=2)
 
 
 def _is_simple(stage: Stage) -> bool:
     return all(simple_op(stage, number) for number in range(len(stage.inputs)))
 
 
-def _launch_scan(context: Context, stage: Stage, is_monoid: bool, levels: int) -> None:
+def _launch_scan(context: Context, stage: Stage, levels: int) -> None:
+    is_monoid = isinstance(stage, Monoid) or _is_simple(stage)
     b, line = context.b, stage.inner[0] if stage.inner else Var("line", 1)
     accesses, lines = Accesses([*stage.inputs, *stage.combiner], stage.stores), estimate(size_of(stage.axes))
     is_across = lines >= context.warp_size and accesses.weight_along(stage.axes[-1]) > accesses.weight_along(
@@ -74,8 +74,8 @@ def _scan_items(
 
     def running(total: State, flat: State) -> list[State]:
         totals = [total]
-        for start in range(0, len(flat), count):
-            totals.append(combine(context, stage, totals[-1], flat[start : start + count]))
+        for element in in_runs(flat, count):
+            totals.append(combine(context, stage, totals[-1], element))
         return totals
 
     def store(before: State, flat: State) -> State:
@@ -112,17 +112,19 @@ def _chunk_starts(context: Context, stage: Stage, chunk: Var, length: int, level
     place = flatten(position, shape)
     stores = tuple(Store(buffer, place, argument(n, buffer.dtype)) for n, buffer in enumerate(totals))
     chunks = stage.substituted({stage.inner[0]: earlier.value * length + within.value})
-    neutral = neutral_initials(stage)
-    launch_reduction(
-        context,
-        Stage(
-            Kind.REDUCE, axes, stores, (within,), chunks.inputs, neutral, stage.combiner, _is_simple(stage)
-        ),
-        levels=0,
-        is_monoid=True,
+    reduction = replace(
+        stage,
+        kind=Kind.REDUCE,
+        axes=axes,
+        stores=stores,
+        inner=(within,),
+        inputs=chunks.inputs,
+        initials=neutral_initials(stage),
+        commutative=_is_simple(stage),
     )
+    launch_reduction(context, reduction, levels=0)
     inputs = tuple(load(buffer, place) for buffer in totals)
-    _launch_scan(context, replace(stage, inner=(earlier,), inputs=inputs, stores=stores), True, levels - 1)
+    _launch_scan(context, replace(stage, inner=(earlier,), inputs=inputs, stores=stores), levels - 1)
     previous = chunk.value - 1
     place = flatten([*position[:-1], previous], shape)
     pairs = zip(totals, stage.initials, strict=True)

@@ -18,12 +18,6 @@ static int64_t jobs, bytes, returned_at;
 static bool has_thread;
 static Program *watched; /* Only the main thread uses it and `returned_at`. */
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
 static bool is_main_thread(void) {
   static _Thread_local int known;
   return (known ? known : (known = 1 + tk_is_main_thread())) == 2;
@@ -44,7 +38,7 @@ bool tk_queue_has_room(void) { return jobs < 2 || (jobs < MOST_JOBS && bytes < M
 void tk_queue_note_need(void) {
   if (!is_main_thread() || !watched) return;
   Program *program = watched;
-  watched = NULL, program->slack = now() - returned_at;
+  watched = NULL, program->slack = tk_nanoseconds() - returned_at;
   tk_program_drop(program);
 }
 
@@ -56,13 +50,13 @@ void tk_queue_note_return(Program *program) {
   if (program->nanoseconds <= LEAST_NS || !tk_queue_may_take(program)) return;
   tk_queue_note_need();
   program->holders++;
-  watched = program, returned_at = now();
+  watched = program, returned_at = tk_nanoseconds();
 }
 
 int tk_job_run(Job *job) {
-  int64_t start = now();
+  int64_t start = tk_nanoseconds();
   int status = tk_frame_run(&job->frame);
-  atomic_store_explicit(&job->program->nanoseconds, now() - start, memory_order_relaxed);
+  atomic_store_explicit(&job->program->nanoseconds, tk_nanoseconds() - start, memory_order_relaxed);
   return status;
 }
 
@@ -100,7 +94,7 @@ static void run_first(void) {
 static void *work(void *unused) {
   tk_name_thread("tensorkiln-jax");
   for (;; run_first()) {
-    for (int64_t start = now(); !first && now() - start < SPIN_NS;) sched_yield();
+    for (int64_t start = tk_nanoseconds(); !first && tk_nanoseconds() - start < SPIN_NS;) sched_yield();
     tk_pjrt_lock();
     while (!first) tk_pjrt_wait(false);
     tk_pjrt_unlock();
