@@ -10,15 +10,19 @@ import pytest
 from click.testing import CliRunner
 
 import tensorkiln as tk
+from tensorkiln.base import memory
+from tensorkiln.base.targets import RANKED_TARGETS
 from tensorkiln.cache.disk import open_disk
 from tensorkiln.cache.entry import encode_pieces
 from tensorkiln.cli import cache as cache_command
 from tensorkiln.cli import compile as compile_command
+from tensorkiln.cli import doctor as doctor_command
 from tensorkiln.pipeline import keys
 from tensorkiln.pipeline.hosted import compile_hosted
 from tensorkiln.pipeline.tuning import search
 from tensorkiln.pipeline.tuning.races import race
 from tensorkiln.pipeline.tuning.trials import Trial
+from tensorkiln.runtime import cpu
 from tests.support.caching import forget, program
 from tests.support.jax_programs import lower
 from tests.support.simulation import whole
@@ -105,7 +109,7 @@ def test_another_machine_has_winners_of_its_own(name, monkeypatch):
         lambda _: {"seconds": "soon"},
     ],
 )
-def test_a_winner_that_this_release_cannot_use_is_ignored(change, monkeypatch):
+def test_a_winner_that_this_release_cannot_use_is_ignored_and_sought_again(change, monkeypatch):
     tk.compile(SUMS, tune=True)
     disk = open_disk(None)
     (entry,) = (disk.read(file.name) for file in disk.entries() if file.kind == "tuning")
@@ -114,6 +118,7 @@ def test_a_winner_that_this_release_cannot_use_is_ignored(change, monkeypatch):
     upgrade(monkeypatch)
     later = tk.compile(SUMS, tune_seconds=0)
     assert (choices(later), later.to_bytes()) == ([], tk.compile(SUMS).to_bytes())
+    assert choices(tk.compile(SUMS, tune=True)) == [FAVOURITE]
 
 
 def test_the_budget_goes_to_the_heaviest_kernel_and_the_next_compile_goes_on(machine):
@@ -127,6 +132,18 @@ def test_the_budget_goes_to_the_heaviest_kernel_and_the_next_compile_goes_on(mac
     (winner,) = first.report.winners
     assert winner.before == pytest.approx(Y.size * 1e-6)
     assert choices(tk.compile(source, tune=True)) == [FAVOURITE] * 2
+
+
+def test_a_kernel_that_outlasts_the_budget_gets_one_turn(machine):
+    tk.compile(SUMS, tune_seconds=0.5)
+    assert len(machine.timed) == 1
+
+
+def test_a_kernel_whose_arrays_do_not_fit_here_is_left_alone(monkeypatch):
+    source = lower(lambda x, y: (x.sum(1), y.sum(1)), jax.ShapeDtypeStruct((1 << 13, 1 << 12), "f4"), X)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 100 << 20)
+    (winner,) = tk.compile(source, tune=True).report.winners
+    assert winner.before == pytest.approx(X.size * 1e-6)
 
 
 def test_failing_on_a_miss_compiles_no_candidate(machine):
@@ -179,6 +196,21 @@ def test_only_the_variant_that_runs_here_changes(machine):
     assert [x.target for x, y in pairs if x != y] == [tuned.target]
 
 
+def test_the_variant_that_runs_here_need_not_extend_the_best_level(monkeypatch):
+    features = {x for name in ("x86-64-v4", "x86-64-v3-vnni") for x in RANKED_TARGETS[name].features}
+    monkeypatch.setattr(search, "this_machine", lambda: cpu.Machine("x86_64", frozenset(features)))
+    asked, tuning_key = [], keys.tuning_key
+    monkeypatch.setattr(keys, "tuning_key", lambda *parts: asked.append(parts[1].name) or tuning_key(*parts))
+    tk.compile(SUMS, ["x86-64-v2", "x86-64-v3-vnni"], tune_seconds=0)
+    assert asked == ["x86-64-v3-vnni"]
+
+
+def test_the_doctor_does_not_tune(machine, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_TUNE", "1")
+    assert CliRunner().invoke(doctor_command.command, ["--device", "cpu"]).exit_code == 0
+    assert not machine.timed
+
+
 def test_jax_programs_and_the_command_are_tuned_too(machine, monkeypatch, tmp_path):
     np.testing.assert_array_equal(tk.jit(lambda x: x.sum(1), tune=True)(X), X.sum(1))
     assert any(job.pins for job in machine.timed)
@@ -192,7 +224,8 @@ def test_jax_programs_and_the_command_are_tuned_too(machine, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "options", [{"tune": 30}, *({"tune_seconds": x} for x in (-1, float("nan"), float("inf"), "long", [1]))]
+    "options",
+    [{"tune": 30}, *({"tune_seconds": x} for x in (-1, float("nan"), float("inf"), "long", [1], True))],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(tk.CompileError, match=r"tun(e|ing) must be"):

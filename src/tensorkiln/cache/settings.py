@@ -87,7 +87,7 @@ def read_tuning(tune: object, seconds: float | None) -> float | None:
     if not tune:
         return None
     value = (_variable("TENSORKILN_TUNE_SECONDS") or _TUNING_SECONDS) if seconds is None else seconds
-    if not 0 <= _number(value) < math.inf:
+    if isinstance(value, bool) or not 0 <= _number(value) < math.inf:
         raise CompileError(f"the seconds for tuning must be a finite number of at least 0, but are {value!r}")
     return _number(value)
 

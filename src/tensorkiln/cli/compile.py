@@ -194,7 +194,7 @@ def command(
     for miss in report.misses if explain_misses else ():
         click.echo(text.printable(f"missed {miss}"), err=True)
     for winner in report.winners:
-        click.echo(f"tuned {winner}", err=True)
+        click.echo(text.printable(f"tuned {winner}"), err=True)
     click.echo(
         f"{text.printable(output)}: {text.counted(report.kernels, 'kernel')}, {report.compiled} compiled, "
         f"{text.counted(report.cache_hits, 'cache hit')}, {text.duration(report.seconds)}",

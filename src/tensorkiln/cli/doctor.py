@@ -133,7 +133,7 @@ def _self_test() -> str:
 
     import tensorkiln as tk
 
-    executable = tk.load(tk.compile(_PROBE, cache=False).to_bytes())
+    executable = tk.load(tk.compile(_PROBE, cache=False, tune=False).to_bytes())
     (squares,) = executable(np.array([1, 2, 3], np.float32))
     if squares.tolist() != [1, 4, 9]:
         raise tk.Error(f"the self-test gave {squares} as the squares of 1, 2 and 3")

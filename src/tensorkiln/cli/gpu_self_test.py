@@ -57,7 +57,7 @@ def problems(gpu: Gpu, target: str) -> Iterator[str]:
 
 @cache
 def _compiled(family: str, target: str) -> bytes:
-    return tk.compile(FAMILIES[family], ["host", target], cache=False).to_bytes()
+    return tk.compile(FAMILIES[family], ["host", target], cache=False, tune=False).to_bytes()
 
 
 def _run(executable: tk.Executable, inputs: list[Array]) -> Array:

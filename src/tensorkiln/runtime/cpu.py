@@ -4,34 +4,35 @@ from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from numbers import Integral
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorkiln.base.errors import Error
 from tensorkiln.runtime import _native
+
+if TYPE_CHECKING:
+    from tensorkiln.base.targets import CpuTarget
 
 
 class Machine(NamedTuple):
     architecture: str
     features: frozenset[str]  # Those that the CPU has and the operating system supports.
 
+    def runs(self, target: "CpuTarget") -> bool:
+        return target.architecture == self.architecture and self.features.issuperset(target.features)
+
     @property
     def targets(self) -> list[str]:
         """The targets that run here, best first."""
         from tensorkiln.base.targets import CPU_TARGETS  # Late, since a load that succeeds needs no target.
 
-        return [
-            name
-            for name, target in CPU_TARGETS.items()
-            if target.architecture == self.architecture and self.features.issuperset(target.features)
-        ]
+        return [name for name, target in CPU_TARGETS.items() if self.runs(target)]
 
     @property
     def extended_targets(self) -> list[str]:
         """Those that run here, and add to the best target."""
         from tensorkiln.base.targets import EXTENDED_TARGETS
 
-        own = (x for x in EXTENDED_TARGETS.values() if x.base in self.targets[:1])
-        return [x.name for x in own if self.features.issuperset(x.features)]
+        return [x.name for x in EXTENDED_TARGETS.values() if x.base in self.targets[:1] and self.runs(x)]
 
 
 @cache

@@ -33,11 +33,13 @@ class Record:
 
 
 def read_record(data: dict[str, Any]) -> Record:
-    """Another release may have written it, so what makes no sense is left out."""
+    """Another release may have written it, so what makes no sense is left out, to be raced again."""
     match data:
         case {"seconds": float(seconds), "settled": int(settled), "finished": bool(done), "wins": list(wins)}:
             if 0 < seconds < math.inf and settled >= 0:
-                return Record(seconds, settled, done, list(filter(None, map(_read_win, wins))))
+                sound = list(filter(None, map(_read_win, wins)))
+                is_whole = len(sound) == len(wins)
+                return Record(seconds, settled, done, sound) if is_whole else Record(seconds, wins=sound)
     return Record()
 
 

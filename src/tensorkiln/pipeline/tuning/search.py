@@ -10,7 +10,7 @@ from dataclasses import replace
 from time import monotonic
 
 from tensorkiln.base.report import Winner
-from tensorkiln.base.targets import Target
+from tensorkiln.base.targets import RANKED_TARGETS, Target
 from tensorkiln.ir.index import estimate
 from tensorkiln.ir.work import count_work
 from tensorkiln.pipeline.caching import NoCaching
@@ -21,6 +21,7 @@ from tensorkiln.pipeline.tuning.races import race
 from tensorkiln.pipeline.tuning.records import Win, read_record
 from tensorkiln.pipeline.tuning.trials import Entrant, Trial, Use, can_be_timed, uses_in
 from tensorkiln.runtime.cpu import this_machine
+from tensorkiln.schedule.choosing import Decision
 
 # Which of a decision's losers are tried. Those next in cost are much alike, so the steps grow.
 _RANKS = (0, 1, 2, 4, 8, 16)
@@ -39,8 +40,8 @@ def tune(
     progress: Callable[[str, int, int], None] | None,
 ) -> dict[Target, list[Job]]:
     """The same jobs, with winners pinned in those of the variant that this machine's CPU would run."""
-    here = {*this_machine().extended_targets, *this_machine().targets}
-    target = next((target for target in jobs if target.name in here), None)
+    here = (x for x in RANKED_TARGETS.values() if this_machine().runs(x))
+    target = next((x for x in here if x in jobs), None)
     if target is None:
         return dict(jobs)
     own, prepared = plans[target]
@@ -67,17 +68,21 @@ def _spend(budget: _Budget, searches: Sequence[_Search], executor: Executor | No
     """Returns whether nothing is left for a later compile to try."""
     unknown = sorted((x for x in searches if x.record.seconds is None), key=_Search.work, reverse=True)
     for search in unknown:
-        search.time_default(budget)
+        with suppress(MemoryError):  # The program may be meant for a larger machine.
+            search.time_default(budget)
         if budget.spent() > budget.seconds * _SURVEY_SHARE:
             break
+    is_finished = all(search.record.seconds is not None for search in unknown)
     left = whole = sum(map(_Search.seconds, searches))
     for search in sorted(searches, key=_Search.seconds, reverse=True):
         if left < whole * _NEGLECTED_SHARE or search.seconds() < _LEAST_SECONDS:
             break
         left -= search.seconds()
         if not search.record.is_finished:
-            search.improve(budget, executor)
-    return all(search.record.seconds is not None for search in unknown)
+            with suppress(MemoryError):
+                search.improve(budget, executor)
+            is_finished &= search.record.is_finished
+    return is_finished
 
 
 class _OutOfTimeError(Exception):
@@ -106,9 +111,14 @@ class _Search:
     def __init__(self, job: Job, use: Use, caching: NoCaching) -> None:
         self.default, self._use, self._caching = job, use, caching
         self.record = read_record(caching.find_tuning(job))
-        if self.record.wins:
-            taken = {decision.pin(decision.chosen) for decision in self.best().lower().decisions}
-            self.record.wins = [win for win in self.record.wins if win.pin in taken]
+        if self.record.wins and self._drop_unused_wins(self.best().lower().decisions):
+            self.record.settled, self.record.is_finished = 0, False  # Another release decided otherwise.
+
+    def _drop_unused_wins(self, decisions: Sequence[Decision]) -> bool:
+        """Returns whether there were any."""
+        wins, taken = self.record.wins, {decision.pin(decision.chosen) for decision in decisions}
+        self.record.wins = [win for win in wins if win.pin in taken]
+        return self.record.wins != wins
 
     def best(self) -> Job:
         return replace(self.default, pins=self.record.pins)
@@ -124,7 +134,8 @@ class _Search:
         budget.check()
         trial = Trial(self.default, self._use)
         entrant = trial.enter(self.default, self.default.run())
-        self.record.seconds = min(trial.turn(entrant), trial.turn(entrant))
+        first = trial.turn(entrant)
+        self.record.seconds = min(first, trial.turn(entrant)) if budget.spent() < budget.seconds else first
         self._keep()
 
     def improve(self, budget: _Budget, executor: Executor | None) -> None:
@@ -152,6 +163,7 @@ class _Search:
                 holder, before, after = won
                 record.wins.append(Win(holder.job.pins[-1], str(decision.chosen), before, after))
                 decisions = holder.job.lower().decisions
+                self._drop_unused_wins(decisions)
             record.settled += 1
             self._keep()
         record.is_finished = True

@@ -16,6 +16,7 @@ import numpy as np
 from tensorkiln.artifact.model import Artifact, Constants
 from tensorkiln.base.abi import ALIGNMENT
 from tensorkiln.base.dtypes import DType
+from tensorkiln.base.memory import require_memory
 from tensorkiln.base.signature import ArraySpec, EntrySpec, Outline, Signature
 from tensorkiln.ir.contents import Array
 from tensorkiln.ir.index import Symbol, estimate
@@ -107,6 +108,8 @@ class Trial:
         evicted = sum(map(_nbytes, use.fixed)) if use.fixed_bytes > _CACHED_BYTES else 0
         wanted = min(use.fixed_bytes, _MOST_COPIED_BYTES) // evicted if evicted else 1
         copies = min(max(wanted, 1), _MOST_COPIES)
+        needed = sum(map(_nbytes, (*inputs, *outputs))) + (copies - 1) * evicted
+        require_memory(2 * needed, "timing a kernel")  # An array is made twice, and kernels have temporaries.
         shared = {x: _made_up(x) for x in inputs if x not in use.fixed}
         sets = [[shared[x] if x in shared else _made_up(x) for x in inputs] for _ in range(copies)]
         self._inputs, self._outputs = cycle(sets), tuple(map(_made_up, outputs))
