@@ -92,3 +92,14 @@ def shuffle(f: Function, x: Operand, y: Operand, picks: Sequence[int]) -> str:
     return f.let(
         f"shufflevector {x}, {y}, <{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
     )
+
+
+def settled(f: Function, x: Operand) -> str:
+    """LLVM would spend long on trying to merge the shuffles before this with those after."""
+    if x.dtype.itemsize < 4:
+        return x.name
+    dtype = DType.F32 if x.dtype.itemsize == 4 else DType.F64
+    type = type_of(dtype, x.lanes)
+    floats = f.value(f"bitcast {x} to {type}", dtype, x.lanes)
+    fenced = f.intrinsic(f"arithmetic.fence.{intrinsic_suffix(dtype, x.lanes)}", type, floats)
+    return f.let(f"bitcast {type} {fenced} to {x.type}")

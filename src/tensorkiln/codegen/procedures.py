@@ -7,6 +7,7 @@ its workspace. Each parallel loop becomes a task function that it launches.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import assert_never
 
 from tensorkiln.base.abi import ALIGNMENT, CONTEXT_THREADS_OFFSET
@@ -98,6 +99,17 @@ def _has(block: Block, op: ControlOp) -> bool:
     return any(x.op == op or any(_has(inner, op) for inner in x.blocks) for x in block.instructions)
 
 
+def _multiples(body: Block, used: set[Register]) -> dict[Register, Register]:
+    """The products of a loop's counter, each with the factor that the loop does not change."""
+    counter, found = body.parameters[0], {}
+    for op, results, operands, _ in body.instructions:
+        if op == "mul" and counter in operands and results[0] in used:
+            factor = operands[operands[0] is counter]
+            if factor.depth < counter.depth:
+                found[results[0]] = factor
+    return found
+
+
 class Emitter:
     """Writes one function. Those of a GPU build on it."""
 
@@ -186,6 +198,8 @@ class Emitter:
                 self._vacate()
             case "address":
                 return f.let(f"ptrtoint {self.typed(instruction.operands[0])} to i64")
+            case "settled":
+                return memory.settled(f, operands[0])
             case "threads":
                 return _threads(f)
             case "zeros":
@@ -250,31 +264,49 @@ class Emitter:
         self, start: str, stop: str, state: Sequence[str], instruction: Instruction, *, may_be_empty: bool
     ) -> None:
         f, (body,) = self.f, instruction.blocks
-        head, after, type = f.fresh("loop"), f.fresh("after"), self.type(body.parameters[0])
+        counter, *carried = body.parameters
+        head, after, type = f.fresh("loop"), f.fresh("after"), self.type(counter)
+        is_cpu, is_innermost = isinstance(self.target, CpuTarget), not _has(body, "for")
+        # LLVM takes a quarter of its time to reduce strength, which x86's addresses let us do simply.
+        reduces = isinstance(self.target, CpuTarget) and self.target.architecture == "x86_64"
+        steps = {counter: "1"}
+        if reduces and is_innermost:
+            steps |= {x: self.operand(step).name for x, step in _multiples(body, self.used).items()}
+        firsts = [
+            start if x is counter or start == "0" else f.let(f"mul {type} {start}, {steps[x]}") for x in steps
+        ]
+        tested = next(
+            (x for x in steps if x is not counter and steps[x].isdigit() and int(steps[x])), counter
+        )
+        limit = stop if tested is counter else f.let(f"mul {type} {stop}, {steps[tested]}")
         before = f.block
         if may_be_empty:
             f.do(f"br i1 {f.let(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}")
         else:
             f.do(f"br label %{head}")
         f.begin(head)
-        phis = len(f.lines)
-        f.lines += [""] * len(body.parameters)
-        self.names.update({parameter: f.fresh("%v") for parameter in body.parameters})
+        phis, names = len(f.lines), {x: f.fresh("%v") for x in (*steps, *carried)}
+        f.lines += [""] * len(names)
+        self.names.update(names)
         marker = f.lines[phis] = f"; {head}"
-        trip = self.names[counter := body.parameters[0]]
-        if isinstance(self.target, CpuTarget) and _has(body, "for"):
+        if is_cpu and not reduces and not is_innermost:
             # LLVM reduces strength only in innermost loops, but would analyse the others' counters too.
-            self.names[counter] = f.let(f"freeze {type} {trip}")
-        results = self.block(body)
-        self.names[counter] = trip
-        following = f.let(f"add nuw nsw {type} {trip}, 1")
-        f.do(f"br i1 {f.let(f'icmp slt {type} {following}, {stop}')}, label %{head}, label %{after}")
+            self.names[counter] = f.let(f"freeze {type} {names[counter]}")
+        results = self.block(
+            replace(body, instructions=[x for x in body.instructions if steps.keys().isdisjoint(x.results)])
+        )
+        following = {
+            x: f.let(f"add {'' if reduces else 'nuw nsw '}{type} {names[x]}, {steps[x]}") for x in steps
+        }
+        if reduces:  # It hides the counters from LLVM's analyses.
+            following = {x: f.let(f"freeze {type} {name}") for x, name in following.items()}
+        f.do(f"br i1 {f.let(f'icmp slt {type} {following[tested]}, {limit}')}, label %{head}, label %{after}")
         latch, phis = f.block, f.lines.index(marker, phis)
         for number, (x, first, later) in enumerate(
-            zip(body.parameters, [start, *state], [following, *results], strict=True)
+            zip(names, [*firsts, *state], [*following.values(), *results], strict=True)
         ):
             f.lines[phis + number] = (
-                f"  {self.names[x]} = phi {self.type(x)} [{first}, %{before}], [{later}, %{latch}]"
+                f"  {names[x]} = phi {self.type(x)} [{first}, %{before}], [{later}, %{latch}]"
             )
         f.begin(after)
         for result, first, last in zip(instruction.results, state, results, strict=True):

@@ -11,6 +11,7 @@ An instruction's `op` is an opcode, applied to operands of equal lanes, or a cla
     prefetch pointer             a hint: the address need not be valid
     vacate                       a hint: keep nothing in vector registers across this point
     address pointer              the pointer as a u64
+    settled x                    x, with a hint: it is made as well as it can be, so do not look into it
     zeros                        a pointer to a vector's worth of readable zeros
     threads                      how many may share this call's tasks, as an i64; not inside a task
     for count, state...          a serial loop; its block takes the trip's number and the state
@@ -167,7 +168,7 @@ class LaunchShape(NamedTuple):
 # sizes; a kernel takes its block, its thread and shared memory first.
 ValueOp: TypeAlias = (
     Opcode
-    | Literal["splat", "offset", "load", "gather", "address", "zeros", "threads"]
+    | Literal["splat", "offset", "load", "gather", "address", "zeros", "threads", "settled"]
     | Literal["exchange", "vector", "pointer", "retype"]
     | Lanes
     | Shuffle

@@ -153,6 +153,8 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
             _pointee(operands[0])
         case "zeros":
             _pointee(_result(instruction, 0))
+        case "settled":
+            require(_type(_result(instruction, 1)) == _type(operands[0]), "changes the type")
         case "threads":
             require(_type(_result(instruction, 0)) == _Type(DType.I64), "does not give an i64")
         case "for":

@@ -270,6 +270,7 @@ def transpose(b: LoopsBuilder, rows: list[Register]) -> list[Register]:
             else b.shuffle(rows[row], rows[row + step], low)
             for row in range(side)
         ]
+        rows = [b.pure("settled", [x], x.dtype, side) for x in rows]
         step *= 2
     return rows
 
