@@ -46,8 +46,8 @@ from tensorkiln.ir.opcodes import Opcode, is_opcode
 
 # Enough for the widest vector that any schedule loads.
 _ZEROS_BYTES = 2048
-# These stand for where the workspace's shared part and first private part are, and the latter's size.
-_SHARED, _PRIVATE = (Register(DType.U8, 1, 0, is_pointer=True) for _ in range(2))
+# These stand for the workspace's shared part, its first private part and the thread's own, and their size.
+_SHARED, _PRIVATE, _OWN = (Register(DType.U8, 1, 0, is_pointer=True) for _ in range(3))
 _PRIVATE_BYTES = Register(DType.I64, 1, 0)
 
 
@@ -137,7 +137,7 @@ class Emitter:
     def operand(self, register: Register) -> Operand:
         if register.bits is not None:
             return literal(register.bits, register.dtype, register.lanes)
-        if register not in self.names:  # Then this is a task, and the value comes through its closure.
+        if register not in self.names:  # Then this is a task or a part, and is passed the value.
             self.names[register] = f"%captured{len(self.captured)}"
             self.captured.append(register)
         return Operand(self.names[register], register.dtype, register.lanes)
@@ -194,8 +194,8 @@ class Emitter:
                 return call_scalar_extern(f, op, operands)
             case Extern():
                 call_extern(f, op, list(map(self.typed, instruction.operands)), "null")
-            case "vacate":
-                self._vacate()
+            case "apart":
+                self._apart(instruction.blocks[0])
             case "address":
                 return f.let(f"ptrtoint {self.typed(instruction.operands[0])} to i64")
             case "settled":
@@ -247,11 +247,15 @@ class Emitter:
             return operands[0].name
         return emit_operation(self.f, op, result.dtype, operands, self.target).name
 
-    def _vacate(self) -> None:
-        assert isinstance(self.target, CpuTarget)
-        prefix = "xmm" if self.target.architecture == "x86_64" else "v"
-        clobbers = ",".join(f"~{{{prefix}{number}}}" for number in range(self.target.vector_registers))
-        self.f.do(f'call void asm sideeffect "", "{clobbers}"() nounwind')
+    def _apart(self, block: Block) -> None:
+        part = _PartEmitter(self.f.module, self.f.fresh(f"{self.name}.part"), self.target, self.used)
+        part.block(block)
+        part.f.do("ret void")
+        if _OWN in part.captured:
+            self.names[_OWN] = self._own_workspace()
+        formal, actual = (", ".join(map(x.typed, part.captured)) for x in (part, self))
+        part.f.define(part.name, f"internal fastcc void @{part.name}({formal}) noinline {FUNCTION_ATTRIBUTES}")
+        self.f.do(f"call fastcc void @{part.name}({actual})")
 
     def _own_workspace(self) -> str:
         return self.operand(_PRIVATE).name
@@ -351,3 +355,8 @@ class _TaskEmitter(Emitter):
     def _own_workspace(self) -> str:
         skipped = self.f.let(f"mul i64 %worker, {self.operand(_PRIVATE_BYTES).name}")
         return self.f.let(f"getelementptr i8, ptr {self.operand(_PRIVATE).name}, i64 {skipped}")
+
+
+class _PartEmitter(Emitter):
+    def _own_workspace(self) -> str:
+        return self.operand(_OWN).name

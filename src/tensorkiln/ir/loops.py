@@ -9,13 +9,13 @@ An instruction's `op` is an opcode, applied to operands of equal lanes, or a cla
     gather pointer, offsets, mask
     scatter pointer, offsets, x, mask
     prefetch pointer             a hint: the address need not be valid
-    vacate                       a hint: keep nothing in vector registers across this point
     address pointer              the pointer as a u64
     settled x                    x, with a hint: it is made as well as it can be, so do not look into it
     zeros                        a pointer to a vector's worth of readable zeros
     threads                      how many may share this call's tasks, as an i64; not inside a task
     for count, state...          a serial loop; its block takes the trip's number and the state
     tasks count                  a parallel loop; its block takes the task's number
+    apart                        runs its block as a function of its own, which has all the registers
     if condition                 runs its first block, or else its second
 
 For a GPU, the body is host code that only computes sizes and launches. These are for GPUs alone:
@@ -179,14 +179,14 @@ ValueOp: TypeAlias = (
     | Shared
 )
 EffectOp: TypeAlias = (
-    Literal["store", "scatter", "prefetch", "vacate", "barrier", "copy_async", "commit_copies", "keep_order"]
+    Literal["store", "scatter", "prefetch", "barrier", "copy_async", "commit_copies", "keep_order"]
     | Extern
     | Atomic
     | AwaitCopies
 )
 # Whole warps take part in these, which stay where they are put.
 WarpOp: TypeAlias = LoadFragments | WarpProduct | WaveProduct | GroupProduct | AwaitProducts
-ControlOp: TypeAlias = Literal["for", "tasks", "if"] | LaunchShape
+ControlOp: TypeAlias = Literal["for", "tasks", "if", "apart"] | LaunchShape
 
 _NAMES: dict[type, str] = {Callee: "call", Extern: "invoke", LaunchShape: "launch"}
 

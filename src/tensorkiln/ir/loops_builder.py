@@ -319,6 +319,10 @@ class LoopsBuilder:
         limit = self.index(count)
         self._control("tasks", [limit], (), self._block([register], lambda: body(number), leave="nothing"))
 
+    def apart(self, body: Callable[[], None]) -> None:
+        """For a loop that needs most registers, where LLVM might keep other loops' constants instead."""
+        self._control("apart", [], (), self._block((), body, leave="values"))
+
     def when(self, condition: Index | Register, state: State, body: Callable[[], State | None]) -> State:
         """What `body` returns if the condition holds (an index: is at least zero), else `state`."""
         if not isinstance(condition, Register):

@@ -145,8 +145,9 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
         case "prefetch":
             _count(instruction, 1)
             _pointee(operands[0])
-        case "vacate":
-            _count(instruction, 0)
+        case "apart":
+            _count(instruction, 0, 0, 1)
+            _verify_signature(blocks[0], [], [])
             require(runner != "gpu", "is for a CPU only")
         case "address":
             require(_type(_result(instruction, 1)) == _Type(DType.U64), "does not give a u64")

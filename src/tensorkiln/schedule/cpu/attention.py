@@ -37,12 +37,15 @@ from tensorkiln.schedule.cpu.nests import Span, block_of, nest, vector_loop, who
 from tensorkiln.schedule.cpu.operands import clear
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
+from tensorkiln.schedule.cpu.tiling import Tile
 from tensorkiln.schedule.stages import AttentionRoles, attention_roles, with_results
 
 _LEAST = float(np.finfo(np.float32).min)
 _NEGLIGIBLE = -75  # Beside the power of 0, those of less are nothing; and subnormal ones would be slow.
+_MOST_LINES = 8  # Of a tile.
+_LIKELY_ROWS = 48  # Where their number is open.
 
-_Tile = Sequence[tuple[Binding, State]]  # Each line's place, and its vectors of rows.
+_Sums = Sequence[tuple[Binding, State]]  # Each line's place, and its vectors of rows.
 
 
 def attend_in_parallel(context: Context, stage: Stage) -> None:
@@ -231,8 +234,15 @@ class _ManyRows(_FewRows):
     """The rows lie in the lanes. So keys and values are read where they lie, and no lanes are combined."""
 
     def _box(self, rows: list[Var]) -> dict[Var, int]:
-        vectors = 4 if self.context.target.vector_registers > 4 * self.lanes else 2
-        return {rows[-1]: vectors * self.lanes}
+        """A wider tile reads the keys and values less often, but may have more idle lanes."""
+        registers, length = self.context.target.vector_registers, rows[-1].extent
+        costs = {}
+        for vectors in range(2, registers // 16 + 3):
+            tile = Tile(min((registers - 2) // vectors - 1, _MOST_LINES), vectors, self.lanes)
+            padded = ceil_divide(length, tile.columns) * tile.columns if isinstance(length, int) else 0
+            costs[tile] = (padded or _LIKELY_ROWS + tile.columns / 2) * (1 + 1.2 / vectors + 1 / tile.rows)
+        self.tile = self.context.chooser.cheapest("attention's register tile", costs)
+        return {rows[-1]: self.tile.columns}
 
     def _place(self, row: Index, count: Index, number: Index) -> Index:
         return number * self.height + row
@@ -256,10 +266,10 @@ class _ManyRows(_FewRows):
             point.write(target.access.buffer, target.access.index, value)
 
     def _multiply(
-        self, own: Span, summed: Span, given: Expr, held: Expr, first: Expr, finish: Callable[[_Tile], None]
+        self, own: Span, summed: Span, given: Expr, held: Expr, first: Expr, finish: Callable[[_Sums], None]
     ) -> None:
         """`first[row, own] + Σ given[own, summed] * held[row, summed]`, a tile at a time."""
-        b, height, vectors = self.context.b, 8 if self.lanes == 16 else 6, self.height // self.lanes
+        b, height, vectors = self.context.b, self.tile.rows, self.tile.vectors
 
         def tile(start: Index, count: int) -> None:
             places = [{own.var: own.start + minimum(start + n, own.length - 1)} for n in range(count)]
@@ -274,11 +284,8 @@ class _ManyRows(_FewRows):
                 sums = b.fold(summed.length, [x for place in places for x in self._read(first, place)], step)
                 finish([(place, sums[n * vectors : (n + 1) * vectors]) for n, place in enumerate(places)])
 
-        is_fixed = isinstance(own.length, int)
-        b.loop(
-            own.length // height if is_fixed else ceil_divide(own.length, height),
-            lambda n: tile(n * height, height),
-        )
+        tiles = own.length // height if isinstance(own.length, int) else ceil_divide(own.length, height)
+        b.apart(lambda: b.loop(tiles, lambda n: tile(n * height, height)))
         if isinstance(rest := own.length % height, int) and rest:
             tile(own.length - rest, rest)
 
@@ -289,7 +296,7 @@ class _ManyRows(_FewRows):
             stride_of(x.access.index, self.rows[0].var) in (0, 1) and not x.operands for x in _loads(score)
         )
 
-        def finish(tile: _Tile) -> None:
+        def finish(tile: _Sums) -> None:
             lines = []
             for place, sums in tile:
                 lines.append(
@@ -323,7 +330,7 @@ class _ManyRows(_FewRows):
             self._write(self.total, b.fold(keys.length, self._read(self.total * self.decay), step))
 
     def _add_values(self, keys: Span, powers: Expr) -> None:
-        def finish(tile: _Tile) -> None:
+        def finish(tile: _Sums) -> None:
             for place, sums in tile:
                 self._write(self.sums, sums, place)
 

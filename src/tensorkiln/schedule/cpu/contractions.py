@@ -42,7 +42,7 @@ from tensorkiln.schedule.cpu.operands import (
     is_in_narrow_panels,
 )
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.tiling import Demand, block_costs, registers_of, tile_costs
+from tensorkiln.schedule.cpu.tiling import Blocks, Demand, block_costs, registers_of, tile_costs
 from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import Roles, factors_of, lane_stride, with_results, written_by
@@ -122,6 +122,10 @@ class ContractSchedule:
         cycles *= self._vector_cycles(estimate(height)) * estimate(height) / estimate(self.row.extent)
         is_static = all(isinstance(axis.extent, int) for axis in sizes)
         self.is_parallel = is_parallel and (cycles >= tuning.PARALLEL_CYCLES or not is_static)
+        self.most_tasks = min(int(cycles) // (2 * tuning.TASK_CYCLES), tuning.MOST_TASKS) if is_static else tuning.MOST_TASKS
+        spare = context.target.vector_registers - registers_of(self.tile, context.target, demand)
+        self.is_apart = spare < tuning.SPARE_REGISTERS and points(whole(stage.inner)) >= tuning.APART_TERMS
+        self.is_paired = self.is_apart and cycles >= tuning.PAIRED_CYCLES
         blocks = block_costs(
             self.tile,
             points(whole(self.batch)),
@@ -144,31 +148,40 @@ class ContractSchedule:
 
     def run(self, binding: Binding | None = None) -> None:
         b = self.context.b
-        all_rows, all_columns = whole([self.row, self.column])
-        down = ceil_divide(self.row.extent, self.block_rows)
-        across = ceil_divide(self.column.extent, self.block_columns)
-        shape = [*(axis.extent for axis in self.batch), down, across]
+        down, across = self._split()
+        shape = [*(axis.extent for axis in self.batch), down.count, across.count]
 
         def task(number: Index) -> None:
             *batch, i, j = unflatten(number, shape)
-            rows, columns = (
-                block_of(all_rows, i, self.block_rows),
-                block_of(all_columns, j, self.block_columns),
-            )
+            rows, columns = down.piece(b, i), across.piece(b, j)
             at = {**(binding or {}), **dict(zip(self.batch, batch, strict=True))}
             grains = {self.row: self.tile.rows, self.column: self.tile.columns}
             with b.fence():
                 part = changing(self.context, self.stores, [rows, columns], at, grains.__getitem__)
                 is_busy = 0 if part == [rows, columns] else size_of(part) - 1
-                b.when(is_busy, (), lambda: self._block(part[0], part[1], at))
+                b.when(is_busy, (), lambda: self._block(part[0], part[1], at, across.step))
 
         (b.tasks if self.is_parallel else b.loop)(product(shape), task)
 
-    def _block(self, rows: Span, columns: Span, at: Binding) -> None:
+    def _split(self) -> tuple[Blocks, Blocks]:
+        """The rows and the columns. The blocks shrink at run time, if they are too few for the threads."""
+        b, batch = self.context.b, product(axis.extent for axis in self.batch)
+        down = Blocks(self.row, self.tile.rows, self.block_rows // self.tile.rows)
+        across = Blocks(self.column, self.tile.columns, self.block_columns // self.tile.columns)
+        if tuning.knob('ST',0) or not self.is_parallel or bounds(batch * down.count * across.count)[0] >= self.most_tasks:
+            return down, across
+        wanted = minimum((b.thread_count() - 1) * tuning.TASKS_FOR_A_THREAD, self.most_tasks)
+        # Each task packs its own part of an operand, so that operand is divided before the other.
+        if self.feeding.left is not Left.IN_PLACE and self.feeding.right is not Right.PACKED:
+            down = down.at_least(b, wanted, batch * across.count)
+            return down, across.at_least(b, wanted // 2, batch * down.count)
+        across = across.at_least(b, wanted, batch * down.count)
+        wanted //= 2 if self.feeding.right is Right.PACKED else 1
+        return down.at_least(b, wanted, batch * across.count), across
+
+    def _block(self, rows: Span, columns: Span, at: Binding, step: Index) -> None:
+        """`step` is the distance to the next block's columns."""
         b, tile, operands, chunks = self.context.b, self.tile, self.operands, self.operands.chunks
-        is_tight = (
-            registers_of(tile, self.context.target, self.demand) == self.context.target.vector_registers
-        )
         is_chunked = chunks.pieces != 1 or self.is_transposed  # Then the epilogue takes the whole block.
         height = self.block_rows if is_chunked else tile.rows
         sums = self.context.scratch(self.dtype, height * self.block_columns)
@@ -191,9 +204,7 @@ class ContractSchedule:
                 def strip(n: Index) -> None:
                     own = block_of(columns, n, tile.columns)
                     b.when(number + 1 - chunks.pieces, (), lambda: self._warm_epilogue(part, own, at))
-                    ahead = operands.next_block(own.start, self.block_columns, number, band_number)
-                    if is_tight:  # Or LLVM may keep a constant in a register, and spill a sum instead.
-                        b.effect("vacate")
+                    ahead = operands.next_block(own.start, step, number, band_number)
                     sum_tile = partial(self._tile, left, right, part, own, inner, at)
                     totals = b.when(
                         may_hold(self.context, self.used, [part, own], at),
@@ -202,7 +213,8 @@ class ContractSchedule:
                     )
                     self._keep(totals, sums, first + n * tile.columns, in_run)
 
-                b.loop(ceil_divide(columns.length, tile.columns), strip)
+                strips = partial(b.loop, ceil_divide(columns.length, tile.columns), strip)
+                b.apart(strips) if self.is_apart else strips()
                 if not is_chunked:
                     self._epilogue(sums, part, columns, at)
 
@@ -271,7 +283,14 @@ class ContractSchedule:
             return results
 
         zeros = self._zeros()
-        return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
+        if not self.is_paired or inner[-1].length % 2 != 0:
+            return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
+        var, start, length = inner[-1]
+
+        def pair(at: Binding, number: Index, totals: State) -> State:
+            return nest(b, [Span(var, start + 2 * number, 2)], at, step, totals, unroll=2)
+
+        return nest(b, inner[:-1], at, lambda at, x: b.fold(length // 2, x, partial(pair, at)), zeros)
 
     def _with_prefetching(
         self,

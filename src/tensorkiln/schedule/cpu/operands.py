@@ -288,7 +288,7 @@ class Operands:
         first = substitute(index, {self.row: row + self.tile.rows, term: 0})
         return Access(buffer, first + term.value * self.tile.rows)
 
-    def next_block(self, column: Index, block_columns: int, chunk: Index, band: Index) -> Access | None:
+    def next_block(self, column: Index, block_columns: Index, chunk: Index, band: Index) -> Access | None:
         """What a tile should prefetch at each step, so that the next block comes from memory meanwhile.
 
         Bands of rows take turns among the cache lines of the strip's width.

@@ -1,4 +1,4 @@
-"""The CPU schedules' constants. None depends on the compiling machine or on the thread count."""
+"""The CPU schedules' constants. None depends on the compiling machine."""
 
 from tensorkiln.base.families import CPUS
 
@@ -105,9 +105,21 @@ UNROLLED_WORD_OPS = 64
 FEW_ROWS = 2
 # A product is cut into at least this many tasks if it can be, so that threads finish together.
 PRODUCT_TASKS = 16
+# With more threads, its blocks shrink at run time until each further one has this many.
+TASKS_FOR_A_THREAD = 4
+# A tile that leaves fewer registers than this free is a function of its own, unless its sum is shorter.
+SPARE_REGISTERS = 12
+APART_TERMS = 24
+# A product this long takes two terms in each trip, which spares a few percent and takes longer to compile.
+PAIRED_CYCLES = 1_000_000
 
 # Attention takes so many keys at a time, whose scores stay in L1. It is a whole number of every tile's rows.
 STREAMED_KEYS = 96
 # So few queries would leave most lanes idle. So many heads that share their keys then share a task.
 FEW_QUERIES = 6
 SHARING_HEADS = 8
+
+
+def knob(name, default):
+    import os
+    return int(os.environ.get(name, default))
