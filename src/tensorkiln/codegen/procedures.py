@@ -254,7 +254,9 @@ class Emitter:
         if _OWN in part.captured:
             self.names[_OWN] = self._own_workspace()
         formal, actual = (", ".join(map(x.typed, part.captured)) for x in (part, self))
-        part.f.define(part.name, f"internal fastcc void @{part.name}({formal}) noinline {FUNCTION_ATTRIBUTES}")
+        part.f.define(
+            part.name, f"internal fastcc void @{part.name}({formal}) noinline {FUNCTION_ATTRIBUTES}"
+        )
         self.f.do(f"call fastcc void @{part.name}({actual})")
 
     def _own_workspace(self) -> str:
@@ -276,13 +278,17 @@ class Emitter:
         steps = {counter: "1"}
         if reduces and is_innermost:
             steps |= {x: self.operand(step).name for x, step in _multiples(body, self.used).items()}
-        firsts = [
-            start if x is counter or start == "0" else f.let(f"mul {type} {start}, {steps[x]}") for x in steps
-        ]
+
+        def times(trips: str, x: Register) -> str:
+            if trips.isdigit() and steps[x].isdigit():
+                return str(int(trips) * int(steps[x]))
+            return trips if x is counter or trips == "0" else f.let(f"mul {type} {trips}, {steps[x]}")
+
+        firsts = [times(start, x) for x in steps]
         tested = next(
             (x for x in steps if x is not counter and steps[x].isdigit() and int(steps[x])), counter
         )
-        limit = stop if tested is counter else f.let(f"mul {type} {stop}, {steps[tested]}")
+        limit = times(stop, tested)
         before = f.block
         if may_be_empty:
             f.do(f"br i1 {f.let(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}")

@@ -12,6 +12,8 @@ RECOMPUTED_COPIES = 4
 INLINED_RESHAPES = 4
 # To show that a read comes before an update, so many of the update's sources are searched.
 NEAR_NODES = 64
+# Windows that read each element at most this often do without a padded copy.
+UNPADDED_READS = 9
 # Copying more elements than this on every trip of a loop costs more than a further kernel.
 COPIED_ELEMENTS = 1024
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorkiln.fusion import policy
 from tensorkiln.ir import graph as g
-from tensorkiln.ir.graph import Node, Region, Value
+from tensorkiln.ir.graph import Node, Region, Value, shared_column
 from tensorkiln.ir.index import Index, Shape, estimate, product
 from tensorkiln.ir.opcodes import CALL_COST, OPCODES
 from tensorkiln.ir.unpacking import unpacking_behind
@@ -161,7 +161,10 @@ class _Chooser:
         targets = updated_by(node)
         self._require(*targets)
         for number, operand in enumerate(node.inputs()[len(targets) :]):
-            if isinstance(node.op, g.Dot) and (unpacking := unpacking_behind(operand)):
+            if padding := _padding_to_skip(node, operand):
+                self.never_stored.add(padding)
+                self._require(padding.operands[0])
+            elif isinstance(node.op, g.Dot) and (unpacking := unpacking_behind(operand)):
                 self.never_stored |= unpacking
             elif isinstance(node.op, g.Attend) and number < 2:
                 pass  # Each score and each element of the mask is computed once.
@@ -281,6 +284,20 @@ class _Chooser:
         # Right after a product or a reduction, storing costs nothing: it becomes the epilogue.
         is_epilogue = any(isinstance(source.op, (*_PRODUCTS, g.Reduce)) for source in sources)
         return cost > policy.RECOMPUTED_COST or len(sources) > 1 or is_epilogue
+
+
+def _padding_to_skip(node: Node, operand: Value) -> Value | None:
+    """That under the small windows of pooling or of a depthwise convolution, whose copy would cost most."""
+    if not isinstance(node.op, g.Reduce) and shared_column(node) is None:
+        return None
+    x, in_windows = operand, False
+    while isinstance(x.op, g.Reshape | g.Windows):
+        x, in_windows = x.operands[0], in_windows or isinstance(x.op, g.Windows)
+    if not in_windows or not isinstance(x.op, g.Pad) or set(x.op.steps) != {1}:
+        return None
+    has_plain_lanes = x.shape[-1] == x.operands[0].shape[-1] and estimate(x.shape[-1]) >= policy.STACKED_RUN
+    is_light = estimate(operand.size) <= policy.UNPADDED_READS * estimate(x.size)
+    return x if has_plain_lanes and is_light and not isinstance(x.operands[0].op, FREE) else None
 
 
 def _near_sources(node: Node) -> set[Node]:

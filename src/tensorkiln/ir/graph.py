@@ -368,6 +368,14 @@ class Node:
         return (*self.operands, *(value for region in self.regions for value in region.captures))
 
 
+def shared_column(node: Node) -> int | None:
+    """A `Dot`'s contiguous axis, if both operands have it, as in a depthwise convolution."""
+    wide = [axis for axis, size in enumerate(node.results[0].shape) if size != 1]
+    if not isinstance(node.op, Dot) or not wide:
+        return None
+    return wide[-1] if wide[-1] in node.op.left_labels and wide[-1] in node.op.right_labels else None
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     parameters: tuple[Value, ...]

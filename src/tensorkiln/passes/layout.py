@@ -37,23 +37,16 @@ def sink_through_elementwise(
 
 
 def _untransposed(b: GraphBuilder, x: Value) -> tuple[Value, tuple[int, ...]] | None:
-    """A value and an order that transposes it to `x`, looking through the padding and windows of pooling."""
+    """A value and an order that transposes it to `x`, looking through the windows of pooling."""
     op = x.op
     if isinstance(op, g.Transpose):
         return x.operands[0], op.order
-    if not isinstance(op, g.Pad | g.Windows) or (found := _untransposed(b, x.operands[0])) is None:
+    if not isinstance(op, g.Windows) or not isinstance(inner := x.operands[0].op, g.Transpose):
         return None
-    source, order = found
-    back = inverse(order)
-    steps = tuple(op.steps[axis] for axis in back)
-    moved: g.Op
-    if isinstance(op, g.Pad):
-        moved = g.Pad(tuple(op.lows[axis] for axis in back), steps)
-    else:
-        moved = g.Windows(steps, tuple(op.dilations[axis] for axis in back))
-        order = (*order, *(axis + len(order) for axis in order))
+    back, order = inverse(inner.order), (*inner.order, *(axis + len(inner.order) for axis in inner.order))
+    moved = g.Windows(tuple(op.steps[axis] for axis in back), tuple(op.dilations[axis] for axis in back))
     shape = tuple(x.shape[axis] for axis in inverse(order))
-    return b.emit(moved, [source, *x.operands[1:]], [Type(x.dtype, shape)])[0], order
+    return b.emit(moved, x.operands[0].operands, [Type(x.dtype, shape)])[0], order
 
 
 def sink_through_reduce(

@@ -9,6 +9,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, Shape, is_at_most
 from tensorkiln.passes.constants import number_of, splat_of, static
+from tensorkiln.passes.matrix_products import inverse
 
 
 def simplify_movement(b: GraphBuilder, op: g.Op, operands: Sequence[Value], shape: Shape) -> Value | None:
@@ -43,6 +44,11 @@ def simplify_movement(b: GraphBuilder, op: g.Op, operands: Sequence[Value], shap
             return _rejoined(b, operands, axis, shape)
         case g.Pad(), _ if x.size == 0 or splat_of(x) is operands[1]:
             return b.broadcast(operands[1], shape, ())
+        case g.Pad(lows, steps), g.Transpose(order):  # So that it may meet the next one.
+            back = inverse(order)
+            moved_pad = g.Pad(tuple(lows[n] for n in back), tuple(steps[n] for n in back))
+            type = g.Type(x.dtype, tuple(shape[n] for n in back))
+            return b.transpose(b.emit(moved_pad, [x.operands[0], operands[1]], [type])[0], order)
         case g.Gather(axes), _ if operands[1].size == 1:
             window = shape[len(shape) - x.rank :]
             if (places := _clamped(x, window, axes, operands[1:])) is not None:

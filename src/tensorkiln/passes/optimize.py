@@ -23,6 +23,7 @@ from tensorkiln.passes.multiply_add import fuse_multiply_add
 from tensorkiln.passes.narrow_products import Narrower
 from tensorkiln.passes.rewriting import Rewriter, Rule, rewrite
 from tensorkiln.passes.row_blocks import RowBlocks
+from tensorkiln.passes.scanned_products import hoist_scanned_products
 from tensorkiln.passes.simplifier import Simplifier
 from tensorkiln.passes.sparse_sums import add_in_place
 from tensorkiln.passes.widening import widen
@@ -38,7 +39,8 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
         take_known_branch,
         scatter_to_known_place,
     )
-    return put_batches_last(rewrite(add_in_place(graph), Simplifier(), *sharing, *simplifying))
+    graph = rewrite(add_in_place(graph), Simplifier(), *sharing, *simplifying)
+    return put_batches_last(hoist_scanned_products(graph))
 
 
 def stream_attention(graph: Graph) -> Graph:

@@ -18,10 +18,10 @@ import numpy as np
 
 from tensorkiln.base.families import TargetFamily
 from tensorkiln.ir import graph as g
-from tensorkiln.ir.graph import Graph, Node, Value
+from tensorkiln.ir.graph import Graph, Node, Value, shared_column
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, estimate, is_at_most, product
-from tensorkiln.passes.constants import static
+from tensorkiln.passes.constants import is_widening, static
 from tensorkiln.passes.matrix_products import in_panels
 from tensorkiln.passes.rewriting import Rewriter
 from tensorkiln.passes.weights import Weight, WeightStore, is_view, weight_behind
@@ -30,6 +30,8 @@ from tensorkiln.passes.weights import Weight, WeightStore, is_view, weight_behin
 _LEAST_BYTES = 8 * 1024
 # For few rows, a copy of this size costs more than panels save.
 _LARGE_BYTES = 512 * 1024
+# A depthwise filter that is read more often than this is worth a copy with its channels last.
+_FEW_READS = 4
 
 
 class _Panels(NamedTuple):
@@ -66,7 +68,9 @@ class Packer:
         old = node.operands[panels.side]
         if (weight := weight_behind(old)) and self._shared.identity(weight) in self._packed:
             packed = b.convert(self._packed_weight(b, weight, panels), old.dtype)
-        elif self._pays_before_a_loop(old, node, panels):
+        elif self._family.panel_bytes and (
+            shared_column(node) is not None or self._pays_before_a_loop(old, node, panels)
+        ):
             packed = _by_columns(b, operands[panels.side], panels)
             packed = b.stored(in_panels(b, packed, panels.leading, panels.width))
         else:
@@ -100,7 +104,7 @@ class Packer:
         return self._shared.derive(b, self._set_up, weight, _layout(weight, panels), pack)[0]
 
     def _pays_before_a_loop(self, old: Value, node: Node, panels: _Panels) -> bool:
-        if not self._family.panel_bytes or panels.rows == 1 or old.depth == node.results[0].depth:
+        if panels.rows == 1 or old.depth == node.results[0].depth:
             return False
         is_plain = panels.axes[-1] == old.rank - 1 and not isinstance(old.op, g.Transpose)
         is_large = estimate(old.size) * old.dtype.itemsize >= _LARGE_BYTES
@@ -113,16 +117,26 @@ def _panels_for(node: Node, panel_bytes: int) -> _Panels | None:
         return None
     result, labels = node.results[0], (node.op.left_labels, node.op.right_labels)
     wide = [axis for axis, size in enumerate(result.shape) if size != 1]
-    if not wide or (wide[-1] in labels[0]) == (wide[-1] in labels[1]):
+    if not wide:
         return None
-    side = 0 if wide[-1] in labels[0] else 1
+    is_shared = shared_column(node) is not None
+    side = int(
+        estimate(node.operands[1].size) < estimate(node.operands[0].size)
+        if is_shared
+        else wide[-1] in labels[1]
+    )
     old, own = node.operands[side], labels[side]
     shape, width, column = static(old.shape), panel_bytes // old.dtype.itemsize, own.index(wide[-1])
-    if shape is None or shape[column] < width or math.prod(shape) * old.dtype.itemsize < _LEAST_BYTES:
+    if shape is None:
         return None
     others = sorted((axis for axis in range(old.rank) if axis != column), key=own.__getitem__)
     rows = product(size for axis, size in enumerate(result.shape) if axis not in own)
-    return _Panels(side, [*others, column], sum(own[axis] < result.rank for axis in others), width, rows)
+    leading = sum(own[axis] < result.rank for axis in others)
+    if is_shared:  # Nothing is tiled, so one panel has all the columns.
+        is_worth_it = _is_transposed(old) and not is_at_most(rows, _FEW_READS) and not _is_view_of_many(old)
+        return _Panels(side, [*others, column], leading, shape[column], rows) if is_worth_it else None
+    is_worth_it = shape[column] >= width and math.prod(shape) * old.dtype.itemsize >= _LEAST_BYTES
+    return _Panels(side, [*others, column], leading, width, rows) if is_worth_it else None
 
 
 def _layout(weight: Weight, panels: _Panels) -> Hashable:
@@ -133,6 +147,12 @@ def _layout(weight: Weight, panels: _Panels) -> Hashable:
 def _by_columns(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
     *others, column = panels.axes
     return b.transpose(x, [*others[: panels.leading], column, *others[panels.leading :]])
+
+
+def _is_transposed(value: Value) -> bool:
+    while isinstance(value.op, g.Reshape | g.Slice) or is_widening(value):
+        value = value.operands[0]
+    return isinstance(value.op, g.Transpose)
 
 
 def _is_view_of_many(value: Value) -> bool:

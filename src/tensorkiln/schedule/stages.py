@@ -120,7 +120,7 @@ def neutral_initials(stage: Stage) -> tuple[Expr, ...]:
 
 
 def replace_in_stores(stores: Sequence[Store], replaced: dict[Expr, Expr]) -> list[Store]:
-    """The keys must be leaves."""
+    """A key that lies above another is not replaced."""
     roots = [part for store in stores for part in (store.value, store.offset) if part is not None]
     new = rewrite(roots, lambda node: replaced.get(node, node))
     return [

@@ -28,17 +28,19 @@ from tensorkiln.ir.index import (
 )
 from tensorkiln.ir.kernel import Kind, Stage, Store, holds, load
 from tensorkiln.ir.loops import Register
-from tensorkiln.ir.loops_builder import LoopsBuilder, State
+from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.opcodes import Combiner
 from tensorkiln.ir.scalar import Access, Argument, Expr, argument, call, constant, rewrite, select, walk
 from tensorkiln.schedule.cpu import tuning
+from tensorkiln.schedule.cpu.combining import combine_each
 from tensorkiln.schedule.cpu.maps import emit_map
-from tensorkiln.schedule.cpu.nests import Span, block_of, nest, vector_loop, whole
+from tensorkiln.schedule.cpu.nests import Span, block_of, nest, size_of, vector_loop, whole
 from tensorkiln.schedule.cpu.operands import clear
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
 from tensorkiln.schedule.cpu.tiling import Tile
-from tensorkiln.schedule.stages import AttentionRoles, attention_roles, with_results
+from tensorkiln.schedule.cpu.vectorising import Body
+from tensorkiln.schedule.stages import AttentionRoles, attention_roles, replace_in_stores, with_results
 
 _LEAST = float(np.finfo(np.float32).min)
 _NEGLIGIBLE = -75  # Beside the power of 0, those of less are nothing; and subnormal ones would be slow.
@@ -66,17 +68,6 @@ def _power(x: Expr) -> Expr:
 
 def _loads(x: Expr) -> list[Expr]:
     return [node for node in walk([x]) if isinstance(node.op, Access)]
-
-
-def _sum_of_each(b: LoopsBuilder, vectors: State) -> Register:
-    """Lane n is the sum of the lanes of vector n. Each round joins pairs of vectors."""
-    lanes, step = len(vectors), 1
-    while len(vectors) > 1:
-        low = [lanes + lane - step if lane & step else lane for lane in range(lanes)]
-        high = [lanes + lane if lane & step else lane + step for lane in range(lanes)]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, step = [b.apply("add", b.shuffle(*x, low), b.shuffle(*x, high)) for x in pairs], 2 * step
-    return vectors[0]
 
 
 class _FewRows:
@@ -125,8 +116,12 @@ class _FewRows:
         self.top, self.total, self.shift, self.decay = (self._scratch() for _ in range(4))
         self.queries, self.sums = (self._scratch(x.extent, x.value) for x in (self.depth, self.width))
         room = self._scratch(within.extent, within.value).access
-        for x in (self.top, self.total, self.shift, self.decay, self.queries, self.sums):
-            clear(self.context, x.access.buffer, 0, x.access.buffer.size)  # Idle lanes must not be subnormal.
+
+        def clear_all() -> None:  # Idle lanes must not be subnormal.
+            for x in (self.top, self.total, self.shift, self.decay, self.queries, self.sums):
+                clear(self.context, x.access.buffer, 0, x.access.buffer.size)
+
+        b.when(self.height - 1 - size_of(self.rows), (), clear_all)
         least, lowest, zero = (constant(x, DType.F32) for x in (-math.inf, _LEAST, 0))
         self._map([], _put(self.top, least))
         self._map(whole([self.depth]), _put(self.queries, self.given_queries))
@@ -154,8 +149,20 @@ class _FewRows:
         else:
             is_done, never = self.top > MASKED_SCORE / 10, constant(False, DType.BOOL)
             b.loop(2, lambda n: b.when(self._unless_all(is_done, [], never), (), lambda: sweep(n)))
-        stores = with_results(self.stage.stores, [self.sums, self.total, self.top])
-        self._map(whole([self.width]), *stores)
+        self._finish(with_results(self.stage.stores, [self.sums, self.total, self.top]))
+
+    def _finish(self, stores: Sequence[Store]) -> None:
+        """A row's factor is worked out first, once, and in vectors of rows."""
+        body = Body((), stores)
+        used = (x for node in body.nodes if self.width in body.depends[node] for x in node.operands)
+        factors = {
+            x: self._scratch()
+            for x in dict.fromkeys(used)
+            if x.cost and x.dtype is DType.F32 and self.width not in body.depends[x]
+        }
+        if factors:
+            self._map([], *(_put(place, x) for x, place in factors.items()))
+        self._map(whole([self.width]), *replace_in_stores(stores, factors))
 
     def _unless_all(self, condition: Expr, spans: list[Span], anyway: Expr) -> Register | Index:
         """Whether the condition fails somewhere in the rows and these spans, or else `anyway`."""
@@ -188,6 +195,9 @@ class _FewRows:
     def _score(self, keys: Span, scores: Expr) -> None:
         b, (depth,), lane = self.context.b, whole([self.depth]), Var("lane", self.lanes)
 
+        def add(xs: State, ys: State) -> State:
+            return [b.apply("add", *xs, *ys)]
+
         def products(number: Index, at: Binding, state: State) -> State:
             """A vector of keys, each with a vector of sums along the depth."""
             offsets = [number * self.lanes + n for n in range(self.lanes)]
@@ -207,7 +217,9 @@ class _FewRows:
             point = Point(
                 self.context, {**at, self.key: keys.start + offsets[0] + lane.value}, Lanes(lane, self.lanes)
             )
-            point.write(scores.access.buffer, scores.access.index, _sum_of_each(b, sums))
+            point.write(
+                scores.access.buffer, scores.access.index, combine_each(b, [[x] for x in sums], add)[0]
+            )
             return state
 
         with b.fence():

@@ -46,3 +46,16 @@ def running_totals(
         picks = [count + lane - distance if lane >= distance else lane for lane in range(count)]
         state = join([b.shuffle(fill, x, picks) for fill, x in zip(neutral, state, strict=True)], state)
     return state
+
+
+def combine_each(b: LoopsBuilder, states: Sequence[State], join: Callable[[State, State], State]) -> State:
+    """Lane n has the lanes of state n combined. Each round joins pairs of states."""
+    lanes = len(states)
+    while step := len(states) // 2:
+        low = [lanes + lane - step if lane & step else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & step else lane + step for lane in range(lanes)]
+        pairs = (list(zip(*each, strict=True)) for each in zip(states[:step], states[step:], strict=True))
+        states = [
+            join([b.shuffle(*x, low) for x in own], [b.shuffle(*x, high) for x in own]) for own in pairs
+        ]
+    return states[0]

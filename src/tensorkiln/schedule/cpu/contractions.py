@@ -17,6 +17,7 @@ from tensorkiln.ir.index import (
     bounds,
     ceil_divide,
     estimate,
+    is_at_most,
     leaves,
     maximum,
     minimum,
@@ -122,10 +123,13 @@ class ContractSchedule:
         cycles *= self._vector_cycles(estimate(height)) * estimate(height) / estimate(self.row.extent)
         is_static = all(isinstance(axis.extent, int) for axis in sizes)
         self.is_parallel = is_parallel and (cycles >= tuning.PARALLEL_CYCLES or not is_static)
-        self.most_tasks = min(int(cycles) // (2 * tuning.TASK_CYCLES), tuning.MOST_TASKS) if is_static else tuning.MOST_TASKS
+        self.most_tasks = (
+            min(int(cycles) // (2 * tuning.TASK_CYCLES), tuning.MOST_TASKS)
+            if is_static
+            else tuning.MOST_TASKS
+        )
         spare = context.target.vector_registers - registers_of(self.tile, context.target, demand)
         self.is_apart = spare < tuning.SPARE_REGISTERS and points(whole(stage.inner)) >= tuning.APART_TERMS
-        self.is_paired = self.is_apart and cycles >= tuning.PAIRED_CYCLES
         blocks = block_costs(
             self.tile,
             points(whole(self.batch)),
@@ -168,7 +172,7 @@ class ContractSchedule:
         b, batch = self.context.b, product(axis.extent for axis in self.batch)
         down = Blocks(self.row, self.tile.rows, self.block_rows // self.tile.rows)
         across = Blocks(self.column, self.tile.columns, self.block_columns // self.tile.columns)
-        if tuning.knob('ST',0) or not self.is_parallel or bounds(batch * down.count * across.count)[0] >= self.most_tasks:
+        if not self.is_parallel or bounds(batch * down.count * across.count)[0] >= self.most_tasks:
             return down, across
         wanted = minimum((b.thread_count() - 1) * tuning.TASKS_FOR_A_THREAD, self.most_tasks)
         # Each task packs its own part of an operand, so that operand is divided before the other.
@@ -185,6 +189,9 @@ class ContractSchedule:
         is_chunked = chunks.pieces != 1 or self.is_transposed  # Then the epilogue takes the whole block.
         height = self.block_rows if is_chunked else tile.rows
         sums = self.context.scratch(self.dtype, height * self.block_columns)
+        may_move = (
+            not is_chunked and self.feeding.left is Left.IN_PLACE and is_at_most(tile.rows, self.row.extent)
+        )
         has_runs = operands.is_long and bounds(chunks.pieces)[1] > tuning.SUMMED_CHUNKS
 
         def chunk(number: Index) -> None:
@@ -200,12 +207,15 @@ class ContractSchedule:
             def band(band_number: Index) -> None:
                 part = block_of(rows, band_number, tile.rows)
                 first = band_number * tile.rows * self.block_columns if is_chunked else 0
+                # A last band that is moved back is whole, so one address serves all its rows.
+                moved = Span(self.row, minimum(part.start, self.row.extent - tile.rows), tile.rows)
+                summed = moved if may_move and part.length != tile.rows else part
 
                 def strip(n: Index) -> None:
                     own = block_of(columns, n, tile.columns)
                     b.when(number + 1 - chunks.pieces, (), lambda: self._warm_epilogue(part, own, at))
                     ahead = operands.next_block(own.start, step, number, band_number)
-                    sum_tile = partial(self._tile, left, right, part, own, inner, at)
+                    sum_tile = partial(self._tile, left, right, summed, own, inner, at)
                     totals = b.when(
                         may_hold(self.context, self.used, [part, own], at),
                         self._zeros(),
@@ -216,7 +226,7 @@ class ContractSchedule:
                 strips = partial(b.loop, ceil_divide(columns.length, tile.columns), strip)
                 b.apart(strips) if self.is_apart else strips()
                 if not is_chunked:
-                    self._epilogue(sums, part, columns, at)
+                    self._epilogue(sums, part, columns, at, summed.start)
 
             with b.fence():
                 b.loop(ceil_divide(rows.length, tile.rows), band)
@@ -227,7 +237,7 @@ class ContractSchedule:
             b.when(-chunks.pieces, (), lambda: clear(self.context, sums, 0, sums.size))
         b.loop(chunks.pieces, chunk)
         if is_chunked:
-            self._epilogue(sums, rows, columns, at)
+            self._epilogue(sums, rows, columns, at, rows.start)
 
     def _zeros(self) -> State:
         return [self.context.b.constant(0, self.dtype, self.tile.lanes)] * (
@@ -283,14 +293,7 @@ class ContractSchedule:
             return results
 
         zeros = self._zeros()
-        if not self.is_paired or inner[-1].length % 2 != 0:
-            return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
-        var, start, length = inner[-1]
-
-        def pair(at: Binding, number: Index, totals: State) -> State:
-            return nest(b, [Span(var, start + 2 * number, 2)], at, step, totals, unroll=2)
-
-        return nest(b, inner[:-1], at, lambda at, x: b.fold(length // 2, x, partial(pair, at)), zeros)
+        return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
 
     def _with_prefetching(
         self,
@@ -371,12 +374,16 @@ class ContractSchedule:
         for pointer, total in zip(pointers, b.when(chunk - 1, totals, with_earlier), strict=True):
             b.store(pointer, total)
 
-    def _place(self, rows: Span, columns: Span) -> Index:
-        return (self.row.value - rows.start) * self.block_columns + self.column.value - columns.start
+    def _place(self, first_row: Index, columns: Span) -> Index:
+        return (self.row.value - first_row) * self.block_columns + self.column.value - columns.start
 
     def _end_run(self, sums: Buffer, rows: Span, columns: Span, chunk: Index) -> None:
         """After each of several runs of chunks, adds the sums to totals in f64, and rounds those back."""
-        pieces, run, place = self.operands.chunks.pieces, tuning.SUMMED_CHUNKS, self._place(rows, columns)
+        pieces, run, place = (
+            self.operands.chunks.pieces,
+            tuning.SUMMED_CHUNKS,
+            self._place(rows.start, columns),
+        )
         totals = self.context.scratch(DType.F64, sums.size)
         total = load(sums, place).to(DType.F64)
         total = select(holds(chunk - run), total + load(totals, place), total)
@@ -389,6 +396,6 @@ class ContractSchedule:
                 lambda: emit_map(self.context, [rows, columns], stores),
             )
 
-    def _epilogue(self, sums: Buffer, rows: Span, columns: Span, at: Binding) -> None:
-        total = load(sums, self._place(rows, columns))
+    def _epilogue(self, sums: Buffer, rows: Span, columns: Span, at: Binding, first_row: Index) -> None:
+        total = load(sums, self._place(first_row, columns))
         emit_map(self.context, [rows, columns], with_results(self.stores, [total]), at)

@@ -124,9 +124,8 @@ def block_of(span: Span, number: Index, block: int) -> Span:
     # Taking out the common factor lets the simplifier see when no block has a partial vector.
     parts = [length] if isinstance(length, int) else [length.constant, *(x for _, x in length.terms)]
     grain = math.gcd(block, *parts)
-    return Span(
-        var, start + number * block, grain * minimum(block // grain, (length - number * block) // grain)
-    )
+    kept = 1 if grain == block else minimum(block // grain, (length - number * block) // grain)
+    return Span(var, start + number * block, grain * kept)
 
 
 def cut(spans: Sequence[Span], size: float, grains: Callable[[Var], int] = lambda _: 1) -> Cut:

@@ -1,14 +1,17 @@
-"""Cuts a map stage where its conditions change, so that padding and concatenation become plain copies."""
+"""Cuts a stage where its conditions change, so that padding and concatenation become plain reads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from dataclasses import replace
 
-from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, leaves, stride_of, substitute
-from tensorkiln.ir.kernel import Kind, Stage
-from tensorkiln.ir.scalar import Access, Holds, walk
+from tensorkiln.base.dtypes import DType
+from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, leaves, minimum, stride_of, substitute
+from tensorkiln.ir.kernel import Kind, Stage, load
+from tensorkiln.ir.scalar import Access, Expr, Holds, constant, rewrite, walk
 from tensorkiln.schedule.cpu import tuning
+from tensorkiln.schedule.cpu.nests import Span
 from tensorkiln.schedule.cpu.vectorising import Body
 
 # Every piece repeats the ops around the choice, so long stages are not cut finely.
@@ -71,3 +74,31 @@ def _conditions(stage: Stage) -> Iterator[Index]:
                 first, last = (end // atom.right for end in bounds(atom.left))
                 if last == first + 1:
                     yield atom.left - last * atom.right
+
+
+def unpadded(stage: Stage, outer: Sequence[Span], inner: Sequence[Span]) -> tuple[Stage, Index]:
+    """A reduction without its padding, and an index that is negative where a window meets any."""
+    least: dict[Index, Index] = {}
+    for guard in (x for node in walk(stage.inputs) if isinstance(node.op, Access) for x in node.op.guards):
+        slopes = [stride_of(guard, x.var) for x in inner]
+        if all(isinstance(x, int) for x in slopes):
+            ends = {
+                var: 0 if bounds(slope or 0)[0] >= 0 else var.extent - 1
+                for (var, _, _), slope in zip(inner, slopes, strict=True)
+            }
+            own = substitute(guard, ends)
+            if bounds(own)[1] >= 0 and leaves(own) and leaves(own) <= {x.var for x in outer}:
+                least[guard] = own
+
+    def plain(node: Expr) -> Expr:
+        if isinstance(node.op, Access):
+            buffer, index, guards = node.op
+            return load(buffer, index, tuple(x for x in guards if x not in least), *node.operands)
+        if isinstance(node.op, Holds) and node.op.index in least:
+            return constant(True, DType.BOOL)
+        return node.operands[1] if node.op == "select" and node.operands[0].bits else node
+
+    if not least:
+        return stage, 0
+    new = rewrite(stage.inputs, plain)
+    return replace(stage, inputs=tuple(new[x] for x in stage.inputs)), reduce(minimum, least.values())

@@ -8,18 +8,29 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tensorkiln.ir.index import Index, Var, bounds, estimate, flatten, product, stride_of, substitute
+from tensorkiln.ir.index import (
+    Index,
+    Var,
+    bounds,
+    ceil_divide,
+    estimate,
+    flatten,
+    product,
+    stride_of,
+    substitute,
+)
 from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import argument
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.combining import accumulate, combine, halve
+from tensorkiln.schedule.cpu.combining import accumulate, combine, combine_each, halve
 from tensorkiln.schedule.cpu.long_sums import in_runs, long_sums
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.narrowing import may_hold, narrowed
 from tensorkiln.schedule.cpu.nests import (
     Span,
     VectorBody,
+    block_of,
     cut,
     full_vectors,
     nest,
@@ -28,9 +39,10 @@ from tensorkiln.schedule.cpu.nests import (
     vector_loop,
     whole,
 )
+from tensorkiln.schedule.cpu.pieces import unpadded
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
 from tensorkiln.schedule.cpu.tasks import in_parallel, task_points
-from tensorkiln.schedule.cpu.vectorising import NO_VECTORS, Body, Vectors, fit_lanes
+from tensorkiln.schedule.cpu.vectorising import Body, Vectors, fit_lanes
 from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, with_results, written_by
@@ -46,6 +58,16 @@ class Accumulation(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.chains} chains, unrolled {self.unroll} times" + ", streaming rows" * self.is_streamed
+
+
+class ReduceChoice(NamedTuple):
+    var: Var | None
+    lanes: int
+    outputs: Var | None = None  # Along it, as many outputs as there are lanes are finished together.
+
+    def __str__(self) -> str:
+        together = f", finishing along {self.outputs.name}" if self.outputs else ""
+        return f"{Vectors(self.var, self.lanes)}{together}"
 
 
 class ReduceSchedule:
@@ -65,21 +87,27 @@ class ReduceSchedule:
         accumulation = context.chooser.by_rule("its totals", *self._accumulations(inner))
         self.chains, self.unroll, self.is_streamed = accumulation
 
-    def _vector_costs(self, spans: Sequence[Span], inner: Sequence[Span]) -> dict[Vectors, float]:
+    def _vector_costs(self, spans: Sequence[Span], inner: Sequence[Span]) -> dict[ReduceChoice, float]:
         """In cycles for each output."""
-        length, target = points(inner), self.context.target
+        length, target, ops = points(inner), self.context.target, len(self.stage.combiner)
         finish = self.finish.cycles(None, 1)
-        costs = {NO_VECTORS: max(self.step.cycles(None, 1), _LATENCY_CYCLES) * length + finish}
+        costs = {ReduceChoice(None, 1): max(self.step.cycles(None, 1), _LATENCY_CYCLES) * length + finish}
+        # Finishing together takes longer to compile, so it must be a fair part of much work.
+        may_join = length <= tuning.JOINED_LENGTH and not self.used and not long_sums(self.stage, inner, 1)
+        joined = [x for x in spans[-1:] if may_join and isinstance(size_of(inner), int) and x.length != 1]
         for span in (*reversed(spans), *(reversed(inner) if self.stage.commutative else ())):
             if span.length == 1:
                 continue
             lanes, share = fit_lanes(span, self.step.native_lanes(span.var, target))
-            cycles = self.step.cycles(span.var, lanes) * share * length
-            if span in inner:
-                cycles += finish + math.log2(lanes) * (1 + len(self.stage.combiner))
-            else:
-                cycles += self.finish.cycles(span.var, lanes) * share
-            costs[Vectors(span.var, lanes)] = cycles
+            cycles, choice = self.step.cycles(span.var, lanes) * share * length, ReduceChoice(span.var, lanes)
+            if span not in inner:
+                costs[choice] = cycles + self.finish.cycles(span.var, lanes) * share
+                continue
+            costs[choice] = cycles + finish + math.log2(lanes) * (1 + ops)
+            for var, _, count in joined:
+                each = math.ceil(estimate(count) / lanes) / max(estimate(count), 1)
+                together = self.finish.cycles(var, lanes) + lanes * 3 * ops
+                costs[choice._replace(outputs=var)] = cycles + ops + together * each
         return costs
 
     def _accumulations(self, inner: Sequence[Span]) -> list[Accumulation]:
@@ -104,7 +132,7 @@ class ReduceSchedule:
 
     def grain(self, var: Var) -> int:
         if var != self.choice.var:
-            return 1
+            return self.choice.lanes if var == self.choice.outputs else 1
         return tuning.STREAMED_COLUMNS if self.is_streamed else self.choice.lanes * self.chains
 
     def run(self, spans: Sequence[Span], inner: Sequence[Span], binding: Binding | None = None) -> None:
@@ -112,7 +140,8 @@ class ReduceSchedule:
         with b.fence():
             inner = narrowed(self.context, self.counted, inner, binding)
         along = next((span for span in (*spans, *inner) if span.var == self.choice.var), None)
-        outer, inner = ([span for span in part if span != along] for part in (spans, inner))
+        joined = next((span for span in spans if span.var == self.choice.outputs), None)
+        outer, inner = ([span for span in part if span not in (along, joined)] for part in (spans, inner))
         if self.stage.commutative:
             inner = sorted(inner, key=self._distance, reverse=True)
 
@@ -134,7 +163,9 @@ class ReduceSchedule:
         def line(at: Binding, state: State) -> State:
             if along is None:
                 return outputs(at, SCALAR, state)
-            if self.is_horizontal:
+            if joined:
+                self._together(joined, [*inner, along], at)
+            elif self.is_horizontal:
                 initial = Point(self.context, at).values(self.stage.initials)
                 width, reduce = self.choice.lanes * self.chains, partial(self._along, at)
                 total = partial(
@@ -142,16 +173,51 @@ class ReduceSchedule:
                 )
                 totals = self._if_used(at, SCALAR, initial, total)
                 Point(self.context, at, SCALAR, totals).store(self.stage.stores)
-                return state
-            if self.is_streamed and not long_sums(self.stage, inner, 1):
+            elif self.is_streamed and not long_sums(self.stage, inner, 1):
                 blocks = cut([along], tuning.STREAMED_COLUMNS, self.grain)
                 b.loop(blocks.pieces, lambda number: self._stream(blocks.piece(number)[0], inner, at))
             else:
                 self._across(along, at, outputs)
             return state
 
+        def line_or_edge(at: Binding, state: State) -> State:
+            """Away from the edges of padding, nothing need be checked."""
+            whole_stage, (plain, room) = self.stage, unpadded(self.stage, outer, inner)
+            b.when(-1 - substitute(room, at), (), lambda: line(at, ()))
+            self.stage = plain
+            b.when(substitute(room, at), (), lambda: line(at, ()))
+            self.stage = whole_stage
+            return state
+
         with b.fence():
-            nest(b, outer, binding, line)
+            nest(b, outer, binding, line if self.is_horizontal or along is None else line_or_edge)
+
+    def _together(self, outputs: Span, inner: Sequence[Span], binding: Binding) -> None:
+        """The lanes of several outputs' totals are combined at once, which leaves those in one vector."""
+        context, b, stage, count = self.context, self.context.b, self.stage, self.choice.lanes
+        rooms = [context.pointers[context.scratch(x.dtype, count * count)] for x in stage.inputs]
+
+        def block(number: Index) -> None:
+            var, start, length = block_of(outputs, number, count)
+
+            def one(n: Index) -> None:
+                for room, x in zip(rooms, self._lanes({**binding, var: start + n}, inner), strict=True):
+                    b.store(b.address(room, n * count), x)
+
+            b.loop(length, one)
+            with b.fence():
+                states = [[b.load(b.address(x, n * count), count) for x in rooms] for n in range(count)]
+            lanes = Lanes(Var("lane", count), count, b.first_lanes(length, count))
+            at = {**binding, var: start + lanes.var.value}
+            initial = Point(context, at, lanes).vectors(stage.initials)
+            totals = combine(
+                context, stage, initial, combine_each(b, states, partial(combine, context, stage))
+            )
+            if lanes.mask is not None:  # Stale bytes could be subnormal, which is slow on some CPUs.
+                totals = [b.apply("select", lanes.mask, *x) for x in zip(totals, initial, strict=True)]
+            Point(context, at, lanes, totals).store(stage.stores)
+
+        b.loop(ceil_divide(outputs.length, count), block)
 
     def _if_used(self, at: Binding, lanes: Lanes, initial: State, reduce: Callable[[], State]) -> State:
         limits = [x._replace(position=substitute(x.position, at)) for x in self.used]
@@ -200,7 +266,11 @@ class ReduceSchedule:
         return max((abs(estimate(stride)) for stride in strides if stride is not None), default=0)
 
     def _along(self, binding: Binding, inner: Sequence[Span], initial: State) -> State:
-        """One output. Several accumulators are one wide vector, which LLVM splits into registers."""
+        total = halve(self.context, self.stage, self._lanes(binding, inner), 1)
+        return combine(self.context, self.stage, initial, total)
+
+    def _lanes(self, binding: Binding, inner: Sequence[Span]) -> State:
+        """One output's totals. Several accumulators are one wide vector, which LLVM splits into registers."""
         b, stage, count = self.context.b, self.stage, len(self.stage.inputs)
         *others, along = inner
         narrow, wide = self.choice.lanes, self.choice.lanes * self.chains
@@ -224,9 +294,7 @@ class ReduceSchedule:
 
         final = nest(b, others, binding, line, state)
         total = halve(self.context, stage, final[:count], narrow)
-        if needs_narrow:
-            total = combine(self.context, stage, total, final[count:])
-        return combine(self.context, stage, initial, halve(self.context, stage, total, 1))
+        return combine(self.context, stage, total, final[count:]) if needs_narrow else total
 
 
 def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = _LEVELS) -> None:

@@ -77,7 +77,9 @@ class Blocks(NamedTuple):
         # Taking out the common factor lets the simplifier see when no block has a partial tile.
         factor = math.gcd(span.length, self.grain) if isinstance(span.length, int) else 1
         most = min(bounds(self.step)[1], bounds(span.length)[1]) // factor
-        return Span(self.var, start, positive(b, minimum(self.step, span.length - start) // factor, most) * factor)
+        return Span(
+            self.var, start, positive(b, minimum(self.step, span.length - start) // factor, most) * factor
+        )
 
 
 class Demand(NamedTuple):

@@ -28,6 +28,8 @@ LONGEST_CHAIN = 512
 # A product does the same if its sum may have more terms than this, and adds only so many chunks in f32.
 LONG_PRODUCT_TERMS = 16 * 1024
 SUMMED_CHUNKS = 128
+# Reductions along rows up to this long may combine the lanes of several outputs together.
+JOINED_LENGTH = 512
 # Down columns this far apart, so many rows are streamed together, with the totals of so many columns in L1.
 STREAMED_DISTANCE_BYTES = 1024
 STREAMED_ROWS = 8
@@ -110,8 +112,6 @@ TASKS_FOR_A_THREAD = 4
 # A tile that leaves fewer registers than this free is a function of its own, unless its sum is shorter.
 SPARE_REGISTERS = 12
 APART_TERMS = 24
-# A product this long takes two terms in each trip, which spares a few percent and takes longer to compile.
-PAIRED_CYCLES = 1_000_000
 
 # Attention takes so many keys at a time, whose scores stay in L1. It is a whole number of every tile's rows.
 STREAMED_KEYS = 96
@@ -122,4 +122,5 @@ SHARING_HEADS = 8
 
 def knob(name, default):
     import os
+
     return int(os.environ.get(name, default))
