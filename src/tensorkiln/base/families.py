@@ -20,6 +20,8 @@ class TargetFamily:
     multiplies_words: bool = False
     # Whether that goes for bf16 too, which is so only if one of the targets has an instruction for it.
     multiplies_halves: bool = field(default=False, compare=False)
+    # Whether 3 x 3 convolutions may take filters of their own. Not beside another family, which would not.
+    uses_winograd: bool = field(default=False, compare=False)
 
 
 CPUS = TargetFamily(

@@ -135,7 +135,8 @@ class _Chooser:
         parts = [self.recomputation.get(x) or _Recomputation(0, frozenset([x])) for x in operands]
         cost = min(_own_cost(node) + sum(part.cost for part in parts), 1000)
         sources = frozenset().union(*(part.sources for part in parts)) if cost < 1000 else frozenset()
-        self.recomputation[value] = _Recomputation(cost, sources)
+        if not isinstance(node.op, g.Stored):
+            self.recomputation[value] = _Recomputation(cost, sources)
         reads = [self.reads_updated[x] for x in node.operands if x in self.reads_updated]
         if reads and value not in self.updated:
             self.reads_updated[value] = frozenset().union(*reads)

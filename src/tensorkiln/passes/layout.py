@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Node, Region, Type, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
+from tensorkiln.ir.index import Shape, bounds, product
+from tensorkiln.passes.constants import static
 from tensorkiln.passes.matrix_products import inverse
 from tensorkiln.passes.rewriting import Rewriter
 
@@ -36,11 +38,48 @@ def sink_through_elementwise(
     return b.transpose(b.emit(op, before, [Type(type.dtype, before[0].shape)])[0], transpose.order)
 
 
+def reshaped_first(
+    b: GraphBuilder, x: Value, order: Sequence[int], shape: Shape
+) -> tuple[Value, tuple[int, ...]] | None:
+    """A reshape of `x` and an order that transposes it to `shape`, as a reshape after `order` would.
+
+    None if that reshape joins axes that lie apart in `x`.
+    """
+    if static((*x.shape, *shape)) is None:
+        return None
+    wide = [axis for axis, size in enumerate(x.shape) if size != 1]
+    runs: list[list[int]] = []  # Of axes that are neighbours before and after.
+    for number in (wide.index(axis) for axis in order if axis in wide):
+        runs.append([*runs.pop(), number] if runs and runs[-1][-1] == number - 1 else [number])
+    places = [axis for axis, size in enumerate(shape) if size != 1]
+    left, parts = iter(places), {}
+    for run in runs:
+        own, size = parts.setdefault(run[0], []), bounds(product(x.shape[wide[n]] for n in run))[0]
+        while (taken := bounds(product(shape[axis] for axis in own))[0]) < size:
+            own.append(next(left))
+        if taken != size:
+            return None
+    axes = list(range(len(shape)))  # Those of size 1 stay where they are.
+    for place, axis in zip(places, (axis for _, own in sorted(parts.items()) for axis in own), strict=True):
+        axes[place] = axis
+    return b.reshape(x, [shape[axis] for axis in axes]), tuple(inverse(axes))
+
+
+def sink_through_reshape(b: GraphBuilder, x: Value, shape: Shape) -> Value | None:
+    """Only one that moves the channels, as around a normalisation between convolutions."""
+    if not isinstance(x.op, g.Transpose) or min(x.rank, len(shape)) < 3 or x.op.order[-1] == x.rank - 1:
+        return None
+    found = reshaped_first(b, x.operands[0], x.op.order, shape)
+    return found and b.transpose(*found)
+
+
 def _untransposed(b: GraphBuilder, x: Value) -> tuple[Value, tuple[int, ...]] | None:
     """A value and an order that transposes it to `x`, looking through the windows of pooling."""
     op = x.op
     if isinstance(op, g.Transpose):
         return x.operands[0], op.order
+    if isinstance(op, g.Reshape) and (found := _untransposed(b, x.operands[0])):
+        return reshaped_first(b, *found, x.shape)
     if not isinstance(op, g.Windows) or not isinstance(inner := x.operands[0].op, g.Transpose):
         return None
     back, order = inverse(inner.order), (*inner.order, *(axis + len(inner.order) for axis in inner.order))
@@ -66,22 +105,21 @@ def orient_product(rewriter: Rewriter, node: Node, operands: list[Value]) -> lis
     """A product that is only ever transposed makes the wanted axis its contiguous one."""
     if not isinstance(node.op, g.Transpose) or rewriter.uses[node.operands[0]] > 1:
         return None
-    (product,), dot, last = operands, operands[0].op, node.op.order[-1]
+    (result,), dot, last = operands, operands[0].op, node.op.order[-1]
     if (
         not isinstance(dot, g.Dot)
-        or last == product.rank - 1
+        or last == result.rank - 1
         or (last in dot.left_labels) == (last in dot.right_labels)
     ):
         return None
-    if product.shape[last] == 1 or any(map(_has_windows, product.operands)):
+    if result.shape[last] == 1 or any(map(_has_windows, result.operands)):
         return None
-    place = inverse([*(axis for axis in range(product.rank) if axis != last), last])
+    place = inverse([*(axis for axis in range(result.rank) if axis != last), last])
     left, right = (
-        [place[x] if x < product.rank else x for x in labels]
-        for labels in (dot.left_labels, dot.right_labels)
+        [place[x] if x < result.rank else x for x in labels] for labels in (dot.left_labels, dot.right_labels)
     )
-    x, y, *terms = product.operands
-    turned = rewriter.b.dot(x, y, left, right, product.rank, terms, allows_tf32=dot.allows_tf32)
+    x, y, *terms = result.operands
+    turned = rewriter.b.dot(x, y, left, right, result.rank, terms, allows_tf32=dot.allows_tf32)
     return [rewriter.b.transpose(turned, [place[axis] for axis in node.op.order])]
 
 

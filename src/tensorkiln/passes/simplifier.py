@@ -9,7 +9,7 @@ from tensorkiln.ir.graph import Region, Type, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.passes.algebra import simplify_elementwise
 from tensorkiln.passes.constants import fold
-from tensorkiln.passes.layout import sink_through_elementwise, sink_through_reduce
+from tensorkiln.passes.layout import sink_through_elementwise, sink_through_reduce, sink_through_reshape
 from tensorkiln.passes.movement import simplify_movement
 
 
@@ -49,6 +49,8 @@ class Simplifier(GraphBuilder):
             simpler = simpler or sink_through_elementwise(self, op, operands, type)
         else:
             simpler = simplify_movement(self, op, operands, type.shape)
+            if simpler is None and isinstance(op, g.Reshape):
+                simpler = sink_through_reshape(self, operands[0], type.shape)
         if simpler is None and (array := fold(op, operands, type)) is not None:
             return self.constant(array)
         return simpler

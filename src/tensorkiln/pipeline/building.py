@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.artifact.model import Artifact, Constants
-from tensorkiln.base.families import GPUS, family_of
+from tensorkiln.base.families import CPUS, GPUS, family_of
 from tensorkiln.base.files import FilesRead
 from tensorkiln.base.hosting import Convention, Hosting
 from tensorkiln.base.signature import Outline
@@ -50,7 +50,10 @@ def build(
         tell("translating", 0, 1)
         module = import_module(request.entries, request.roles)
         families = sorted({family_of(target) for target in selection.targets}, key=lambda x: x.name)
-        families = [replace(x, multiplies_halves=selection.adds_halves) for x in families]
+        families = [
+            replace(x, multiplies_halves=selection.adds_halves, uses_winograd=families == [CPUS])
+            for x in families
+        ]
         tell("optimising", 0, 1)
         lowered = lower_module(module, families, dump_dir, request.precision)
     stages = (

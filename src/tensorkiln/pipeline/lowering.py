@@ -30,6 +30,7 @@ from tensorkiln.passes.packing import Packer
 from tensorkiln.passes.set_up import bind_weights
 from tensorkiln.passes.transposed_weights import TransposeSharer
 from tensorkiln.passes.weights import WeightStore
+from tensorkiln.passes.winograd import use_winograd
 from tensorkiln.pipeline.dumping import dump_program, part_folder
 from tensorkiln.planning.arena import aligned
 from tensorkiln.planning.constants import Pool
@@ -110,6 +111,8 @@ def _finish(
             (graph for x in bound for graph in graphs_of(x)), family, precision, packed, set_up
         )
         bound = [map_graphs(program, partial(narrow, narrower=narrower)) for program in bound]
+        if family.uses_winograd:
+            bound = [map_graphs(x, partial(use_winograd, weights=packed, set_up=set_up)) for x in bound]
         packer = Packer((graph for program in bound for graph in graphs_of(program)), family, packed, set_up)
         programs.extend(map_graphs(program, lambda graph: finish(graph, packer)) for program in bound)
         ops = (node.op for program in programs for graph in graphs_of(program) for node in graph.body.nodes)
