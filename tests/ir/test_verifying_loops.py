@@ -102,7 +102,13 @@ OPS = {
         ("f32* f32x4 f32x4 i1x4 ->", "needs an i32 or i64 offset for each lane"),
     ],
     "prefetch": [("f32* ->", VALID), ("ui64 ->", NO_POINTER)],
-    "vacate": [("->", VALID), ("gpu: ->", "is for a CPU only")],
+    "apart": [("-> | ->", VALID), ("gpu: -> | ->", "is for a CPU only"), ("-> | i64 ->", WRONG_BLOCK)],
+    "settled": [("f32x4 -> f32x4", VALID), ("f32x4 -> i32x4", "changes the type")],
+    "threads": [
+        ("-> i64", VALID),
+        ("-> i32", "does not give an i64"),
+        ("gpu: -> i64", "is for the caller only"),
+    ],
     "address": [
         ("f32* -> ui64", VALID),
         ("f32* -> i64", "does not give a u64"),

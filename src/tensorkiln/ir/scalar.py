@@ -64,7 +64,7 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class Avx512:
-    name: Literal["scalef", "getexp", "getmant", "permvar"]
+    name: Literal["scalef", "getexp", "getmant", "rsqrt14", "permvar"]
     items: tuple[int, ...] = ()  # What `permvar` picks from.
 
 

@@ -15,6 +15,9 @@ from tensorkiln.passes.constants import static
 from tensorkiln.passes.matrix_products import inverse
 from tensorkiln.passes.rewriting import Rewriter
 
+_COORDINATES = 8
+_LEAST_POINTS = 32
+
 
 def sink_through_elementwise(
     b: GraphBuilder, op: g.Elementwise, operands: Sequence[Value], type: Type
@@ -52,7 +55,7 @@ def reshaped_first(
     for number in (wide.index(axis) for axis in order if axis in wide):
         runs.append([*runs.pop(), number] if runs and runs[-1][-1] == number - 1 else [number])
     places = [axis for axis, size in enumerate(shape) if size != 1]
-    left, parts = iter(places), {}
+    left, parts = iter(places), dict[int, list[int]]()
     for run in runs:
         own, size = parts.setdefault(run[0], []), bounds(product(x.shape[wide[n]] for n in run))[0]
         while (taken := bounds(product(shape[axis] for axis in own))[0]) < size:
@@ -121,6 +124,28 @@ def orient_product(rewriter: Rewriter, node: Node, operands: list[Value]) -> lis
     x, y, *terms = result.operands
     turned = rewriter.b.dot(x, y, left, right, result.rank, terms, allows_tf32=dot.allows_tf32)
     return [rewriter.b.transpose(turned, [place[axis] for axis in node.op.order])]
+
+
+def split_coordinates(rewriter: Rewriter, node: Node, operands: list[Value]) -> list[Value] | None:
+    """Work on all pairs of points reads one side again and again, so its coordinates are put apart first."""
+    b, (rank, shape) = rewriter.b, (node.results[0].rank, static(node.results[0].shape))
+    if (
+        not isinstance(node.op, g.Elementwise)
+        or rank < 3
+        or shape is None
+        or not 1 < shape[-1] <= _COORDINATES
+    ):
+        return None
+    axes = [x.op.axes if isinstance(x.op, g.Broadcast) else () for x in operands]
+    if len(axes) != 2 or sorted(x[-2:] for x in axes) != [(rank - 3, rank - 1), (rank - 2, rank - 1)]:
+        return None
+    side = int(rank - 2 in axes[1])
+    if min(shape[-3:-1]) < _LEAST_POINTS or rank - 3 in axes[side]:
+        return None
+    points = operands[side].operands[0]
+    order = [*range(points.rank - 2), points.rank - 1, points.rank - 2]
+    operands[side] = b.broadcast(b.transpose(b.stored(b.transpose(points, order)), order), shape, axes[side])
+    return list(b.emit(node.op, operands, [node.results[0].type]))
 
 
 def _has_windows(x: Value) -> bool:

@@ -17,7 +17,7 @@ from tensorkiln.passes.control_flow import (
     simplify_loop,
     take_known_branch,
 )
-from tensorkiln.passes.layout import orient_product
+from tensorkiln.passes.layout import orient_product, split_coordinates
 from tensorkiln.passes.matrix_products import narrow_form
 from tensorkiln.passes.multiply_add import fuse_multiply_add
 from tensorkiln.passes.narrow_products import Narrower
@@ -35,6 +35,7 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
         widen,
         free_the_order,
         orient_product,
+        split_coordinates,
         simplify_loop,
         take_known_branch,
         scatter_to_known_place,

@@ -104,12 +104,14 @@ class Packer:
         return self._shared.derive(b, self._set_up, weight, _layout(weight, panels), pack)[0]
 
     def _pays_before_a_loop(self, old: Value, node: Node, panels: _Panels) -> bool:
-        if panels.rows == 1 or old.depth == node.results[0].depth:
+        if old.depth == node.results[0].depth:
             return False
         is_plain = panels.axes[-1] == old.rank - 1 and not isinstance(old.op, g.Transpose)
         is_large = estimate(old.size) * old.dtype.itemsize >= _LARGE_BYTES
-        is_seldom_read = is_at_most(panels.rows, self._family.unpacked_rows)
-        return not _is_view_of_many(old) and not (is_plain and is_large and is_seldom_read)
+        is_seldom_read = panels.rows == 1 or (
+            is_plain and is_at_most(panels.rows, self._family.unpacked_rows)
+        )
+        return not _is_view_of_many(old) and not (is_large and is_seldom_read)
 
 
 def _panels_for(node: Node, panel_bytes: int) -> _Panels | None:

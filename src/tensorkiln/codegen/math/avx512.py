@@ -1,4 +1,4 @@
-"""Four AVX-512 instructions that each save the math functions several others."""
+"""Five AVX-512 instructions that each save the math functions several others."""
 
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +23,11 @@ def exponent(x: Expr) -> Expr:
 def significand(x: Expr) -> Expr:
     """x times the power of two that puts it in [3/4, 3/2), or NaN if x is negative."""
     return call(Avx512("getmant"), x)
+
+
+def rough_rsqrt(x: Expr) -> Expr:
+    """To 14 bits, and right for zeros, infinities and subnormals."""
+    return call(Avx512("rsqrt14"), x)
 
 
 def pick(numbers: Sequence[float], position: Expr) -> Expr:
@@ -61,9 +66,10 @@ def _on_registers(f: Function, op: Avx512, dtype: DType, operands: Sequence[Oper
     else:
         options = [_SIGNIFICAND_MODE] if op.name == "getmant" else []
         options += [f"{register} zeroinitializer", f"i{max(lanes, 8)} -1"]  # No lane is masked.
-        options += [_CURRENT_ROUNDING] if bits == 512 else []
+        options += [_CURRENT_ROUNDING] if bits == 512 and op.name != "rsqrt14" else []
         suffix = "ps" if dtype is DType.F32 else "pd"
-        name = f.intrinsic(f"x86.avx512.mask.{op.name}.{suffix}.{bits}", register, *operands, *options)
+        family = op.name if op.name == "rsqrt14" else f"mask.{op.name}"
+        name = f.intrinsic(f"x86.avx512.{family}.{suffix}.{bits}", register, *operands, *options)
     return Operand(name, dtype, lanes)
 
 

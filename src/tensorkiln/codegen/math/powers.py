@@ -1,7 +1,7 @@
 """pow and the roots."""
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.codegen.math import coefficients
+from tensorkiln.codegen.math import avx512, coefficients
 from tensorkiln.codegen.math.coefficients import LN2_PARTS, TWO_THIRDS_PARTS
 from tensorkiln.codegen.math.exponential import clamp_for_exp, doublings, expm1_near_zero
 from tensorkiln.codegen.math.floats import (
@@ -27,7 +27,14 @@ F32, F64 = DType.F32, DType.F64
 
 
 def rsqrt(x: Expr, machine: Capabilities) -> Expr:
-    return 1 / call("sqrt", x)
+    if x.dtype is not F32 or not machine.has_avx512:
+        return 1 / call("sqrt", x)
+    # One of Newton's steps, in which `lost` makes the residual all but exact.
+    guess = avx512.rough_rsqrt(x)
+    root = x * guess
+    lost = fma(x, guess, -root)
+    residual = fma(-lost, guess, fma(-root, guess, 1))
+    return select(residual.equal(residual), fma(guess * 0.5, residual, guess), guess)
 
 
 def cbrt(x: Expr, machine: Capabilities) -> Expr:

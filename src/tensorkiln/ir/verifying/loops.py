@@ -158,6 +158,7 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
             require(_type(_result(instruction, 1)) == _type(operands[0]), "changes the type")
         case "threads":
             require(_type(_result(instruction, 0)) == _Type(DType.I64), "does not give an i64")
+            require(runner == "caller", "is for the caller only")
         case "for":
             _count(instruction, 1 + len(results), len(results), 1)
             count, state = operands[0], _types(results)

@@ -251,7 +251,7 @@ class _ManyRows(_FewRows):
         costs = {}
         for vectors in range(2, registers // 16 + 3):
             tile = Tile(min((registers - 2) // vectors - 1, _MOST_LINES), vectors, self.lanes)
-            padded = ceil_divide(length, tile.columns) * tile.columns if isinstance(length, int) else 0
+            padded = length + -length % tile.columns if isinstance(length, int) else 0
             costs[tile] = (padded or _LIKELY_ROWS + tile.columns / 2) * (1 + 1.2 / vectors + 1 / tile.rows)
         self.tile = self.context.chooser.cheapest("attention's register tile", costs)
         return {rows[-1]: self.tile.columns}

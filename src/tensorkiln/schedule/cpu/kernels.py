@@ -56,6 +56,8 @@ def schedule_kernel(
                 MapSchedule(context, whole(stage.axes), stage.stores).run_as_told(whole(stage.axes), options)
     else:
         context.pointers.update({x: b.allocate(x.dtype, x.size) for x in kernel.temporaries})
+        if len(kernel.stages) > 1:
+            context.fresh = {*kernel.outputs, *kernel.temporaries}
         for stage in kernel.stages:
             with b.fence():
                 _run_stage(context, stage)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.base.options import Options
-from tensorkiln.ir.index import Index, Sum, Var, bounds, ceil_divide, estimate, minimum, stride_of
+from tensorkiln.ir.index import Index, Sum, Var, bounds, ceil_divide, estimate, minimum, stride_of, substitute
 from tensorkiln.ir.kernel import Store, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
@@ -27,6 +27,9 @@ _TILE = 16
 _BAND = 64
 # A long band is shared among tasks, in strips of at least so many columns.
 _STRIP = 512
+# Beyond L2, a tile is a whole band, and so wide that the other operands and the result stream along it.
+_LARGE_POINTS = 2 << 20
+_LARGE_WIDTH = 256
 
 _Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the columns.
 
@@ -159,14 +162,31 @@ class MapSchedule:
     def _tiles(self, across: Span, along: Span, binding: Binding) -> None:
         b = self.context.b
         width = max(_TILE, self.choice.lanes)
-        one_tile = self._copied_tile(across, along, binding) or self._buffered_tile(width, binding)
+        is_large = (
+            estimate(across.length) >= _BAND and points(whole([across.var, along.var])) >= _LARGE_POINTS
+        )
+        if (
+            self.context.chooser.by_rule(
+                "its tiles", *(("large", "small") if is_large else ("small", "large"))
+            )
+            == "large"
+        ):
+            height, width = _BAND, max(_LARGE_WIDTH, width)
+            one_tile = self._buffered_tile(height, width, binding)
+        else:
+            height = _TILE
+            one_tile = self._copied_tile(across, along, binding) or self._buffered_tile(
+                height, width, binding
+            )
 
         def band(number: Index) -> None:
             tall = block_of(across, number, _BAND)
 
             def column_of_tiles(n: Index) -> None:
                 columns = block_of(along, n, width)
-                b.loop(ceil_divide(tall.length, _TILE), lambda i: one_tile(block_of(tall, i, _TILE), columns))
+                b.loop(
+                    ceil_divide(tall.length, height), lambda i: one_tile(block_of(tall, i, height), columns)
+                )
 
             b.loop(ceil_divide(along.length, width), column_of_tiles)
 
@@ -203,10 +223,11 @@ class MapSchedule:
 
         return one_tile
 
-    def _buffered_tile(self, width: int, binding: Binding) -> _Tile:
+    def _buffered_tile(self, height: int, width: int, binding: Binding) -> _Tile:
         b = self.context.b
-        tiles = {node: self.context.scratch(node.dtype, _TILE * width) for node in self.transposed}
-        row, column = Var("tile_row", _TILE), Var("tile_column", width)
+        row, column = Var("tile_row", height), Var("tile_column", width)
+        width += _TILE * (height > _TILE)  # Its rows then fall in different cache sets.
+        tiles = {node: self.context.scratch(node.dtype, height * width) for node in self.transposed}
         place = row.value * width + column.value
         replaced = {node: load(tile, place) for node, tile in tiles.items()}
         stores = replace_in_stores(self.stores, replaced)
@@ -245,6 +266,10 @@ class MapSchedule:
                 column = columns.start + minimum(first_column + number, columns.length - 1)
                 at = {**binding, rows.var: rows.start + first_row + lane.value, columns.var: column}
                 vectors += Point(self.context, at, lanes).vectors([node])
+                if width > _LARGE_WIDTH:  # No prefetcher follows so many short lines.
+                    later = {**binding, rows.var: rows.start + first_row, columns.var: column + side}
+                    source = self.context.pointers[node.access.buffer]
+                    b.effect("prefetch", b.address(source, substitute(node.access.index, later)))
             for number, vector in enumerate(transpose(b, vectors)):
                 b.store(
                     b.address(self.context.pointers[tile], (first_row + number) * width + first_column),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from dataclasses import replace
+from functools import reduce
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, leaves, minimum, stride_of, substitute

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
@@ -42,6 +42,8 @@ class Context:
     target: CpuTarget
     pointers: dict[Buffer, Register]
     chooser: Chooser
+    # What a small kernel reads back at once. A masked load or store would wait for it to reach the cache.
+    fresh: Container[Buffer] = ()
 
     def lanes_of(self, dtype: DType) -> int:
         return self.target.vector_bytes // dtype.itemsize
@@ -49,7 +51,11 @@ class Context:
     def store(self, pointer: Register, x: Register, mask: Register | None) -> None:
         """Before AVX-512 a masked store takes tens of cycles on many CPUs, so it is made of plain ones."""
         b = self.b
-        count = None if mask is None or self.target.vector_bytes == 64 else b.lanes_in.get(mask)
+        count = (
+            None
+            if mask is None or (self.target.vector_bytes == 64 and not self.fresh)
+            else b.lanes_in.get(mask)
+        )
         if count is None or not 0 <= bounds(count)[0] <= bounds(count)[1] < x.lanes:
             b.store(pointer, x, mask)
             return
@@ -223,11 +229,27 @@ class Point:
         if stride == 0:
             return b.load(pointer)
         if stride == 1:
-            return b.load(pointer, count, mask)
+            used = b.lanes_in.get(mask) if mask and buffer in self.context.fresh else None
+            return (
+                self._load_in_pieces(pointer, used) if isinstance(used, int) else b.load(pointer, count, mask)
+            )
         if stride == -1:
             return self._reversed(b.load(b.address(pointer, 1 - count), count, mask and self._reversed(mask)))
         assert isinstance(stride, int)
         return self._load_strided(pointer, stride)
+
+    def _load_in_pieces(self, pointer: Register, used: int) -> Register:
+        """The same pieces in which it was stored."""
+        b, count, start = self.b, self.lanes.count, 0
+        result = b.bits(0, pointer.dtype, count)
+        for size in (1 << bit for bit in reversed(range(used.bit_length())) if used >> bit & 1):
+            piece = b.load(b.address(pointer, start), size)
+            spread = b.shuffle(piece, piece, [n % size for n in range(count)])
+            result = b.shuffle(
+                result, spread, [n + count * (start <= n < start + size) for n in range(count)]
+            )
+            start += size
+        return result
 
     def _load_or_splat(self, pointer: Register, is_dense: Register) -> Register:
         b = self.b

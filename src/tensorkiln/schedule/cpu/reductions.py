@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from tensorkiln.ir.index import (
@@ -55,9 +56,11 @@ class Accumulation(NamedTuple):
     chains: int  # Independent vectors of totals.
     unroll: int
     is_streamed: bool  # Whether a few rows at a time are added to totals in memory.
+    parts: int = 1  # Totals for each output, where there are too few outputs for the chains.
 
     def __str__(self) -> str:
-        return f"{self.chains} chains, unrolled {self.unroll} times" + ", streaming rows" * self.is_streamed
+        text = f"{self.chains} chains, unrolled {self.unroll} times" + ", streaming rows" * self.is_streamed
+        return text + f", in {self.parts} parts" * (self.parts > 1)
 
 
 class ReduceChoice(NamedTuple):
@@ -84,8 +87,8 @@ class ReduceSchedule:
         self.choice = context.chooser.cheapest(f"reduction into {written_by(stage.stores)}", costs)
         self.cycles = costs[self.choice]
         self.is_horizontal = any(span.var == self.choice.var for span in inner)
-        accumulation = context.chooser.by_rule("its totals", *self._accumulations(inner))
-        self.chains, self.unroll, self.is_streamed = accumulation
+        accumulation = context.chooser.by_rule("its totals", *self._accumulations(spans, inner))
+        self.chains, self.unroll, self.is_streamed, self.parts = accumulation
 
     def _vector_costs(self, spans: Sequence[Span], inner: Sequence[Span]) -> dict[ReduceChoice, float]:
         """In cycles for each output."""
@@ -110,7 +113,7 @@ class ReduceSchedule:
                 costs[choice._replace(outputs=var)] = cycles + ops + together * each
         return costs
 
-    def _accumulations(self, inner: Sequence[Span]) -> list[Accumulation]:
+    def _accumulations(self, spans: Sequence[Span], inner: Sequence[Span]) -> list[Accumulation]:
         """The best first."""
         inputs, length = self.stage.inputs, points(inner)
         most = power_of_two_below(
@@ -128,7 +131,12 @@ class ReduceSchedule:
             may_stream and distance * inputs[0].dtype.itemsize >= tuning.STREAMED_DISTANCE_BYTES,
         )
         others = [best._replace(chains=chains) for chains in (1, most) if self.choice.var is not None]
-        return [best, *others, best._replace(is_streamed=may_stream and not best.is_streamed)]
+        others += [best._replace(is_streamed=may_stream and not best.is_streamed)]
+        along = next((estimate(x.length) for x in spans if x.var == self.choice.var), None)
+        is_narrow = along is not None and along < best.chains * self.choice.lanes
+        if is_narrow and self.stage.commutative and length >= 3 * most and not best.is_streamed:
+            return [best._replace(chains=1, parts=most), best, *others]
+        return [best, *others]
 
     def grain(self, var: Var) -> int:
         if var != self.choice.var:
@@ -152,7 +160,9 @@ class ReduceSchedule:
                 return accumulate(self.context, self.stage, at, lanes, so_far)
 
             def reduce(part: Sequence[Span], so_far: State) -> State:
-                return nest(b, part, at, step, so_far, self.unroll)
+                if self.parts == 1 or not isinstance(part[-1].length, int):
+                    return nest(b, part, at, step, so_far, self.unroll)
+                return self._in_parts(part, at, step, so_far)
 
             totals = self._if_used(
                 at, lanes, initial, partial(in_runs, self.context, self.stage, inner, 1, at, initial, reduce)
@@ -191,6 +201,37 @@ class ReduceSchedule:
 
         with b.fence():
             nest(b, outer, binding, line if self.is_horizontal or along is None else line_or_edge)
+
+    def _in_parts(
+        self, inner: Sequence[Span], binding: Binding, step: Callable[[Binding, State], State], initial: State
+    ) -> State:
+        """Elements are dealt in turn to several totals, so that an addition need not wait for the last."""
+        b, count, (var, start, length) = self.context.b, len(initial), inner[-1]
+        neutral = [
+            b.splat(x, initial[0].lanes)
+            for x in Point(self.context, binding).values(neutral_initials(self.stage))
+        ]
+
+        def deal(at: Binding, first: Index, elements: int, state: State) -> State:
+            totals = (
+                step({**at, var: first + n}, state[n * count : (n + 1) * count]) for n in range(elements)
+            )
+            return [*chain.from_iterable(totals), *state[elements * count :]]
+
+        def line(at: Binding, state: State) -> State:
+            rounds, left = divmod(bounds(length)[0], self.parts)
+            state = b.fold(
+                rounds, state, lambda n, state: deal(at, start + n * self.parts, self.parts, state)
+            )
+            return deal(at, start + rounds * self.parts, left, state)
+
+        state = nest(b, inner[:-1], binding, line, [*initial, *neutral * (self.parts - 1)])
+        while half := len(state) // count // 2 * count:
+            pairs = (
+                (state[n : n + count], state[half + n : half + n + count]) for n in range(0, half, count)
+            )
+            state = [x for pair in pairs for x in combine(self.context, self.stage, *pair)]
+        return state
 
     def _together(self, outputs: Span, inner: Sequence[Span], binding: Binding) -> None:
         """The lanes of several outputs' totals are combined at once, which leaves those in one vector."""

@@ -118,9 +118,3 @@ STREAMED_KEYS = 96
 # So few queries would leave most lanes idle. So many heads that share their keys then share a task.
 FEW_QUERIES = 6
 SHARING_HEADS = 8
-
-
-def knob(name, default):
-    import os
-
-    return int(os.environ.get(name, default))
