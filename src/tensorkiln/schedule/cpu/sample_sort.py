@@ -94,7 +94,8 @@ class SampleSort:
         samples, tree, order = room(self.key.dtype), room(self.key.dtype), room(DType.U32)
 
         def take(number: Index) -> None:
-            position = b.variable(b.index(number * stretch + number * _SCATTERING % stretch), self.length)
+            place = minimum(number * stretch + number * _SCATTERING % stretch, self.length - 1)
+            position = b.variable(b.index(place), self.length)
             (key,) = Point(self.context, {**self.at, self.axis: position}).values([self.key])
             b.store(b.address(samples, number), key)
 

@@ -130,12 +130,13 @@ class _Scan:
         That is from the block before; or from a first pass, if there are more threads than lines.
         """
         b, stage, (line,) = self.b, self.stage, self.line
-        blocks = positive(b, ceil_divide(line.length, tuning.SCAN_BLOCK))
+        size = -(-tuning.SCAN_BLOCK // self.choice.lanes) * self.choice.lanes
+        blocks = positive(b, ceil_divide(line.length, size))
         is_split = maximum(
             minimum(minimum(b.thread_count() - lines, line.length // tuning.LONG_SCAN_LENGTH), 1), 0
         )
         parts = positive(b, is_split * blocks)
-        room = lines * (line.length // tuning.SCAN_BLOCK + 1)
+        room = lines * (line.length // size + 1)
         types = [DType.F64 if n in self.sums else x.dtype for n, x in enumerate(stage.inputs)]
         tables = [b.allocate(dtype, room, shared=True) for dtype in types]  # What goes before each part.
 
@@ -152,7 +153,7 @@ class _Scan:
         def total(task: Index) -> None:
             """Of every block but a line's last, which may be short and precedes nothing."""
             number, block = unflatten(task, [lines, maximum(parts - 1, 1)])
-            span = Span(line.var, block * tuning.SCAN_BLOCK, tuning.SCAN_BLOCK)
+            span = Span(line.var, block * size, size)
             write(number * parts + block + 1, self._block(span, binding(number), None))
 
         def add_up(number: Index) -> None:
@@ -168,7 +169,7 @@ class _Scan:
             number, first = unflatten(task, [lines, parts])
 
             def step(n: Index, before: State) -> State:
-                span = block_of(line, b.variable(b.index(first + n), blocks), tuning.SCAN_BLOCK)
+                span = block_of(line, b.variable(b.index(first + n), blocks), size)
                 return self._carry(before, self._block(span, binding(number), before))
 
             b.fold(blocks - parts + 1, read(task), step)
