@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -74,13 +74,7 @@ def _has_small_indices(kernel: Kernel) -> bool:
         is_summed = stage.kind in (Kind.REDUCE, Kind.CONTRACT, Kind.ATTEND)
         indices += [outer, inner] if is_summed else [outer * inner]
         indices += dict.fromkeys(stage.indices())
-    sides = [
-        x
-        for index in indices
-        for atom in atoms_in(index)
-        if isinstance(atom, Binary)
-        for x in (atom.left, atom.right)
-    ]
+    sides = _operands_in(indices)
     return kernel.sizes == 0 and all(
         abs(bound) < _SMALL for index in (*indices, *sides) for bound in bounds(index)
     )
@@ -159,13 +153,7 @@ def _stays_within_sizes(stage: Stage) -> bool:
     if any(isinstance(x.op, (Position, Holds)) or (isinstance(x.op, Access) and x.op.guards) for x in nodes):
         return False
     indices = (*stage.indices(), *(axis.extent for axis in stage.axes))
-    sides = (
-        x
-        for index in indices
-        for atom in atoms_in(index)
-        if isinstance(atom, Binary)
-        for x in (atom.left, atom.right)
-    )
+    sides = _operands_in(indices)
     return all(
         abs(x) < _SMALL if isinstance(x, int) else x in (atom.value for atom in leaves(x)) for x in sides
     )
@@ -225,3 +213,9 @@ def _list_in_memory(context: Context, buffers: Sequence[Buffer]) -> None:
     for start in range(0, len(buffers), _MOST_BUFFERS):
         launch_threads(context, 1, partial(in_first_thread, start))
     context.listed = {buffer: (table, number) for number, buffer in enumerate(buffers)}
+
+
+def _operands_in(indices: Iterable[Index]) -> list[Index]:
+    """Of their divisions and the like, which may be larger than any whole index."""
+    atoms = (atom for index in indices for atom in atoms_in(index) if isinstance(atom, Binary))
+    return [x for atom in atoms for x in (atom.left, atom.right)]
