@@ -225,10 +225,8 @@ def graph_of(op, text):
     """One node. Its regions return values that they capture."""
     (operands, results), *inner = signatures(text, value)
     node = g.Node(op, operands, tuple(g.Region(takes, (), gives, gives) for takes, gives in inner))
-    node.results = results
-    for result in results:
-        result.node = node
-    return g.Graph(Signature("f", (), ()), g.Region(node.inputs(), (node,), results, ()))
+    node.results = tuple(g.Value(x.type, node, x.depth) for x in results)
+    return g.Graph(Signature("f", (), ()), g.Region(node.inputs(), (node,), node.results, ()))
 
 
 @pytest.mark.parametrize(("op", "text", "problem"), rows(OPS))

@@ -26,7 +26,7 @@ def emit_operation(
     f: Function, op: Opcode, dtype: DType, operands: Sequence[Operand], target: Target
 ) -> Operand:
     lanes = operands[-1].lanes
-    found = _library_function(op, tuple(operand.dtype for operand in operands), dtype, lanes, target)
+    found = _library_function(op, tuple([operand.dtype for operand in operands]), dtype, lanes, target)
     if found is None:
         return emit_arithmetic(f, op, dtype, operands, target)
     name, definitions = found

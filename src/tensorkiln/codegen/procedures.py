@@ -18,7 +18,7 @@ from tensorkiln.codegen.externs import call_extern, call_scalar_extern
 from tensorkiln.codegen.functions import FUNCTION_ATTRIBUTES, emit_operation
 from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
 from tensorkiln.codegen.word_products import emit_word_product
-from tensorkiln.codegen.writer import Function, Module, Operand, element_type, literal
+from tensorkiln.codegen.writer import Function, Module, Operand, element_type, literal, type_of
 from tensorkiln.ir.externs import Callee, Extern
 from tensorkiln.ir.index import Atom, Symbol
 from tensorkiln.ir.loops import (
@@ -143,7 +143,7 @@ class Emitter:
         return Operand(self.names[register], register.dtype, register.lanes)
 
     def type(self, register: Register) -> str:
-        return "ptr" if register.is_pointer else Operand("", register.dtype, register.lanes).type
+        return "ptr" if register.is_pointer else type_of(register.dtype, register.lanes)
 
     def typed(self, register: Register) -> str:
         return f"{self.type(register)} {self.operand(register).name}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
@@ -21,9 +22,10 @@ class Operand(NamedTuple):
         return type_of(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_of(self.dtype, self.lanes)} {self.name}"
 
 
+@cache
 def element_type(dtype: DType) -> str:
     """Narrow floats travel as integers, so that no target needs to know them."""
     if dtype is DType.F32 or dtype is DType.F64:
@@ -31,6 +33,7 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype is DType.BOOL else f"i{8 * dtype.itemsize}"
 
 
+@cache
 def type_of(dtype: DType, lanes: int) -> str:
     return vector_of(element_type(dtype), lanes)
 
@@ -39,11 +42,13 @@ def vector_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def intrinsic_suffix(dtype: DType, lanes: int) -> str:
     element = {"float": "f32", "double": "f64"}.get(element_type(dtype), element_type(dtype))
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
+@lru_cache(maxsize=1024)
 def literal(bits: int, dtype: DType, lanes: int = 1) -> Operand:
     if dtype is DType.F32:
         # LLVM spells a float as the double of equal value. Widening by hand keeps a NaN's payload.
@@ -87,7 +92,8 @@ class Function:
         self.lines.append(f"  {text}")
 
     def let(self, text: str) -> str:
-        name = self.fresh("%v")
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"  {name} = {text}")
         return name
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tensorkiln.base.families import TargetFamily
 from tensorkiln.fusion.grouping import Group, Grouper
-from tensorkiln.fusion.kernels import Drafts, build_call, build_invocation
+from tensorkiln.fusion.kernels import Firsts, build_call, build_invocation
 from tensorkiln.fusion.ordering import order
 from tensorkiln.fusion.storage import FREE, choose_stored, is_inlinable, storage_of
-from tensorkiln.fusion.units import Unit, describe
+from tensorkiln.fusion.units import Describer, Unit
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.fused import Block, Branch, Loop, Outcall, Step
 from tensorkiln.ir.graph import Graph, Node, Region, Value
@@ -33,7 +33,8 @@ def _is_elementwise(node: Node) -> bool:
 class _Fuser:
     def __init__(self, stored: set[Value], family: TargetFamily) -> None:
         self.stored, self.family = stored, family
-        self.drafts: Drafts = {}
+        self.describe = Describer(stored)
+        self.firsts: Firsts = {}
         self.refusals: list[Refusal] = []
 
     def _refuse(self, unit: Unit, group: Group, reason: str) -> None:
@@ -64,11 +65,11 @@ class _Fuser:
                 controls[node] = Outcall(node.op, operands, node.results)
                 grouper.add_control(node, operands)
             elif not isinstance(node.op, g.Data) and (first in self.stored or not is_inlinable(first)):
-                grouper.add(describe(node, self.stored))
+                grouper.add(self.describe(node))
         results = tuple(map(storage_of, region.results))
         reads = dict.fromkeys((*results, *(value for group in grouper.groups for value in group.reads)))
         steps = [
-            controls[group.control] if group.control else build_call(group, self.stored, reads, self.drafts)
+            controls[group.control] if group.control else build_call(group, self.stored, reads, self.firsts)
             for group in order(grouper.groups)
             if any(value in reads for value in group.results())
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from itertools import cycle
 from typing import TypeAlias
 
@@ -19,12 +19,21 @@ from tensorkiln.ir.index import Index, Shape, Symbol, Var, exact_quotient, flatt
 from tensorkiln.ir.kernel import Kernel, Kind, Stage, Store, load
 from tensorkiln.ir.scalar import Buffer, Expr
 
-# Canonical kernels and their sizes, by the text of their first draft: equal layers are worked out once.
-Drafts: TypeAlias = dict[str, tuple[Kernel, Shape]]
+# Each kernel's first call, and its group's values in their order.
+Firsts: TypeAlias = dict[Hashable, tuple[Call, list[Value]]]
 
 
-def build_call(group: Group, stored: set[Value], needed_outside: Container[Value], drafts: Drafts) -> Call:
-    return _KernelWriter(group, stored, needed_outside).call(drafts)
+def build_call(group: Group, stored: set[Value], needed_outside: Container[Value], firsts: Firsts) -> Call:
+    places: dict[Value, int] = {}
+    key: list[Hashable] = [group.rows, tuple(map(len, group.stages))]
+    for unit in group.units():
+        key += unit.pattern.number, *(x in needed_outside for x in unit.node.results)
+        key += (places.setdefault(x, len(places)) for x in unit.pattern.values)
+    if (found := firsts.get(tuple(key))) is None:
+        found = firsts[tuple(key)] = _KernelWriter(group, stored, needed_outside).call(), list(places)
+    first, own = found[0], dict(zip(found[1], places, strict=True)).__getitem__
+    inputs, outputs = (tuple(map(own, part)) for part in (first.inputs, first.outputs))
+    return Call(first.kernel, inputs, outputs, first.sizes, updated_by(group.stages[0][0].node))
 
 
 def build_invocation(node: Node, op: g.Invoke) -> Call:
@@ -79,17 +88,13 @@ class _KernelWriter:
                         size = value.size // self.rows
                         self.temporaries[value] = Buffer(f"tmp{len(self.temporaries)}", value.dtype, size)
 
-    def call(self, drafts: Drafts) -> Call:
+    def call(self) -> Call:
         stages = tuple(map(self._stage, self.group.stages))
         inputs, outputs, temporaries = (
             tuple(x.values()) for x in (self.inputs, self.outputs, self.temporaries)
         )
-        draft = Kernel(inputs, outputs, temporaries, 0, self.axes, stages)
-        if draft.text not in drafts:
-            drafts[draft.text] = canonicalize(draft)
-        kernel, sizes = drafts[draft.text]
-        bases = updated_by(self.group.stages[0][0].node)
-        return Call(kernel, tuple(self.inputs), tuple(self.outputs), sizes, bases)
+        kernel, sizes = canonicalize(Kernel(inputs, outputs, temporaries, 0, self.axes, stages))
+        return Call(kernel, tuple(self.inputs), tuple(self.outputs), sizes)
 
     def _locate(self, value: Value, index: Index) -> tuple[Buffer, Index]:
         if value in self.temporaries:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from tensorkiln.fusion.expansion import Expander
+from tensorkiln.fusion.patterns import Pattern, Patterns
 from tensorkiln.fusion.stages import Domain, space_of, work_of
 from tensorkiln.fusion.storage import is_stack, updated_by
 from tensorkiln.ir import graph as g
@@ -35,6 +36,7 @@ class Read(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Unit:
     node: Node
+    pattern: Pattern
     space: Domain
     point: Index  # The flat number of the parallel point, in terms of the variables in the reads.
     reads: tuple[Read, ...]
@@ -82,7 +84,21 @@ class Unit:
         return all(leaves(row).isdisjoint(leaves(x)) for x in (read.index - row * other, *read.guards))
 
 
-def describe(node: Node, stored: set[Value]) -> Unit:
+class Describer:
+    def __init__(self, stored: set[Value]) -> None:
+        self._stored, self._patterns = stored, Patterns(stored)
+        self._firsts: dict[int, Unit] = {}
+
+    def __call__(self, node: Node) -> Unit:
+        pattern = self._patterns.of(node)
+        if (first := self._firsts.get(pattern.number)) is None:
+            return self._firsts.setdefault(pattern.number, _describe(node, pattern, self._stored))
+        own = dict(zip(first.pattern.values, pattern.values, strict=True))
+        reads = tuple(Read(own[value], index, guards) for value, index, guards in first.reads)
+        return replace(first, node=node, pattern=pattern, reads=reads)
+
+
+def _describe(node: Node, pattern: Pattern, stored: set[Value]) -> Unit:
     space = space_of(node)
     reads: dict[Read, None] = {}
 
@@ -106,7 +122,9 @@ def describe(node: Node, stored: set[Value]) -> Unit:
         if x.index and not x.guards and x.value.size != axis.extent
     )
     reduces_columns = bool(inner) and batch_axes is None and 1 in strides
-    return Unit(node, space, flatten(at, space.parallel), tuple(reads), ops, batch_axes, reduces_columns)
+    return Unit(
+        node, pattern, space, flatten(at, space.parallel), tuple(reads), ops, batch_axes, reduces_columns
+    )
 
 
 def _batch_axes(axes: list[Var], operands: tuple[Expr, ...]) -> int | None:

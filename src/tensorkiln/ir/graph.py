@@ -22,6 +22,16 @@ from tensorkiln.ir.opcodes import Opcode
 from tensorkiln.ir.words import Words
 
 
+class _Shared(type):
+    """Equal ops of such a class are one object, which spares the commonest ones hashing and comparing."""
+
+    _made: dict[tuple[Any, ...], Any] = {}  # noqa: RUF012
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = cls, *fields
+        return cls._made.get(key) or cls._made.setdefault(key, super().__call__(*fields))
+
+
 class Type(NamedTuple):
     dtype: DType
     shape: Shape
@@ -68,8 +78,8 @@ class Iota:
     """The integers 0, 1, 2, ... along the only axis."""
 
 
-@dataclass(frozen=True)
-class Elementwise:
+@dataclass(frozen=True, eq=False)
+class Elementwise(metaclass=_Shared):
     """One of `OPCODES`, on operands of the result's shape."""
 
     opcode: Opcode
@@ -107,20 +117,20 @@ class HostCall:
     aliases: tuple[tuple[int, int], ...] = ()
 
 
-@dataclass(frozen=True)
-class Broadcast:
+@dataclass(frozen=True, eq=False)
+class Broadcast(metaclass=_Shared):
     """Operand axis `i` becomes result axis `axes[i]`, of the same size. The axes ascend."""
 
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Reshape:
+@dataclass(frozen=True, eq=False)
+class Reshape(metaclass=_Shared):
     pass
 
 
-@dataclass(frozen=True)
-class Transpose:
+@dataclass(frozen=True, eq=False)
+class Transpose(metaclass=_Shared):
     """Result axis `i` is operand axis `order[i]`."""
 
     order: tuple[int, ...]
@@ -324,32 +334,15 @@ OPAQUE = (While, Case, Invoke, HostCall)
 
 
 class Value:
-    __slots__ = ("depth", "dtype", "node", "shape")
+    __slots__ = ("depth", "dtype", "node", "op", "operands", "rank", "shape", "size", "type")
 
     def __init__(self, type: Type, node: Node | None, depth: int) -> None:
-        self.dtype, self.shape = type
+        self.dtype, self.shape = self.type = type
+        self.rank, self.size = len(self.shape), product(self.shape)
         self.node = node  # None for a region's parameter.
+        self.op: Op | None = node.op if node else None
+        self.operands = node.operands if node else ()
         self.depth = depth  # How many regions lie around its definition.
-
-    @property
-    def type(self) -> Type:
-        return Type(self.dtype, self.shape)
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Index:
-        return product(self.shape)
-
-    @property
-    def op(self) -> Op | None:
-        return self.node.op if self.node else None
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.node.operands if self.node else ()
 
 
 class Node:

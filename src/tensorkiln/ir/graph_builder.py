@@ -18,6 +18,7 @@ from tensorkiln.ir.scalar import to_bits
 Body: TypeAlias = Callable[..., Sequence[Value]]  # Takes a region's parameters, returns its results.
 
 _COMPARED_BY_CONTENT_BYTES = 4096
+_GLOBAL = (g.Scalar, g.Constant, g.Prepared, g.Size)
 
 
 @dataclass
@@ -54,7 +55,7 @@ class GraphBuilder:
         used = dict.fromkeys(results)
         live = []
         for node in reversed(scope.nodes):
-            if any(result in used for result in node.results):
+            if not used.keys().isdisjoint(node.results):
                 live.append(node)
                 used.update(dict.fromkeys(node.inputs()))
         captures = tuple(value for value in used if value.depth < depth)
@@ -63,20 +64,26 @@ class GraphBuilder:
     def emit(
         self, op: g.Op, operands: Sequence[Value], types: Sequence[Type], regions: Sequence[Region] = ()
     ) -> tuple[Value, ...]:
-        node = Node(op, tuple(operands), tuple(regions))
-        needed = max((value.depth for value in node.inputs()), default=0)
+        node, needed = Node(op, tuple(operands), tuple(regions)), 0
+        for value in node.inputs():
+            if value.depth > needed:
+                needed = value.depth
         is_commutative = isinstance(op, g.Elementwise) and OPCODES[op.opcode].commutative
-        unordered = frozenset(operands) if is_commutative else node.operands
-        key = (op, unordered, tuple(types), tuple(map(_region_key, regions)))
+        key = (
+            op,
+            frozenset(operands) if is_commutative else node.operands,
+            *types,
+            *map(_region_key, regions),
+        )
         for scope in self._scopes[needed:]:
-            if key in scope.known:
-                return scope.known[key].results
+            if (known := scope.known.get(key)) is not None:
+                return known.results
         depth = len(self._scopes) - 1
-        if isinstance(op, g.Scalar | g.Data | g.Size):
+        if isinstance(op, _GLOBAL):
             depth = 0
         while depth > needed and not self._scopes[depth].is_barrier and _may_leave_a_loop(node):
             depth -= 1
-        node.results = tuple(Value(type, node, depth) for type in types)
+        node.results = tuple([Value(type, node, depth) for type in types])
         self._scopes[depth].nodes.append(node)
         self._scopes[depth].known[key] = node
         return node.results

@@ -125,7 +125,7 @@ class Sum:
         if isinstance(other, int):
             if other in (0, 1):
                 return self if other else 0
-            return Sum(tuple((atoms, scale * other) for atoms, scale in self.terms), self.constant * other)
+            return Sum(tuple([(atoms, scale * other) for atoms, scale in self.terms]), self.constant * other)
         terms: dict[Product, int] = {}
         for left, left_scale in _all_terms(self):
             for right, right_scale in _all_terms(other):
@@ -159,8 +159,9 @@ class Sum:
 
 
 def _from_terms(terms: Mapping[Product, int], constant: int) -> Index:
-    kept = tuple(sorted(term for term in terms.items() if term[1]))
-    return Sum(kept, constant) if kept else constant
+    kept = [term for term in terms.items() if term[1]]
+    kept.sort()
+    return Sum(tuple(kept), constant) if kept else constant
 
 
 def _all_terms(index: Index) -> tuple[tuple[Product, int], ...]:
@@ -197,10 +198,7 @@ def total(indices: Iterable[Index]) -> Index:
 
 
 def product(indices: Iterable[Index]) -> Index:
-    result: Index = 1
-    for index in indices:
-        result = result * index
-    return result
+    return math.prod(indices)  # type: ignore[arg-type, return-value]
 
 
 def bounds(index: Index) -> tuple[int, int]:
@@ -398,6 +396,8 @@ def _recombine(index: Index) -> Index:
         for position, digit in enumerate(atoms):
             if not (isinstance(digit, Binary) and digit.op == "mod"):
                 continue
+            if isinstance(digit.right, int) and all(other % (scale * digit.right) for _, other in terms):
+                continue  # No term can be the next digit.
             weight = _term(atoms[:position] + atoms[position + 1 :], scale)
             upper = digit.left // digit.right
             options = [(upper, digit.left)]
@@ -447,8 +447,9 @@ def stride_of(index: Index, var: Atom) -> Index | None:
     parts: list[Index] = []
     if var in leaves(index):
         for atoms, scale in _all_terms(index):
-            users = [atom for atom in atoms if var in atom.leaves]
-            if users == [var]:
+            if len(atoms) == 1 and isinstance(atoms[0], Var):
+                parts += [scale] * (atoms[0] == var)
+            elif (users := [atom for atom in atoms if var in atom.leaves]) == [var]:
                 parts.append(_term(tuple(atom for atom in atoms if atom != var), scale))
             elif users:
                 return None

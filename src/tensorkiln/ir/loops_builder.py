@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count as counter
+from operator import attrgetter
 from typing import TypeAlias
 
 from tensorkiln.base.abi import ALIGNMENT
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.externs import Callee
-from tensorkiln.ir.index import Atom, Binary, Index, Symbol, Var, bounds, ceil_divide, leaves, total
+from tensorkiln.ir.index import Atom, Binary, Index, Sum, Symbol, Var, bounds, ceil_divide, leaves, total
 from tensorkiln.ir.loops import (
     Block,
     ControlOp,
@@ -48,6 +49,7 @@ class _Scope:
     floor: int  # Nothing is moved out to a depth below this.
     visible: int  # Nothing below this depth is reused: a task recomputes rather than captures.
     known: dict[object, Register] = field(default_factory=dict)
+    sums: dict[object, list[Register]] = field(default_factory=dict)  # By an index's terms.
 
 
 class LoopsBuilder:
@@ -76,7 +78,8 @@ class LoopsBuilder:
         return self._constants[bits, dtype, lanes]
 
     def constant(self, number: int | float, dtype: DType, lanes: int = 1) -> Register:
-        return self.bits(to_bits(number, dtype), dtype, lanes)
+        is_plain = dtype is DType.I64 and isinstance(number, int) and 0 <= number < 1 << 63
+        return self.bits(int(number) if is_plain else to_bits(number, dtype), dtype, lanes)
 
     def pure(
         self,
@@ -112,15 +115,17 @@ class LoopsBuilder:
 
     def apply(self, op: Opcode, *operands: Register, dtype: DType | None = None) -> Register:
         """An opcode. Scalars among vectors are splatted."""
-        lanes = max(operand.lanes for operand in operands)
-        last = operands[-1]
+        last, lanes, is_mixed = operands[-1], operands[0].lanes, False
+        for operand in operands:
+            if operand.lanes != lanes:
+                lanes, is_mixed = max(lanes, operand.lanes), True
         if dtype is None:
             dtype = DType.BOOL if op in COMPARISONS else last.dtype
         elif dtype is last.dtype and op in ("convert", "bitcast"):
             return last
         if op == "select" and operands[0].bits is not None:
             return self.splat(operands[1] if operands[0].bits else last, lanes)
-        if lanes > 1:
+        if is_mixed:
             operands = tuple(self.splat(operand, lanes) for operand in operands)
         return self.pure(op, operands, dtype, lanes, is_pointer=last.is_pointer)
 
@@ -159,9 +164,15 @@ class LoopsBuilder:
         """Partial sums, outermost first and the constant last, so that each can be hoisted."""
         if isinstance(index, int):
             return [self.constant(index, self.index_type)] if index else []
+        known = self._scopes[-1].sums
+        if (parts := known.get(index.terms)) is None:
+            parts = known[index.terms] = self._sum_by_depth(index)
+        return [*parts, self.constant(index.constant, self.index_type)] if index.constant else parts
+
+    def _sum_by_depth(self, index: Sum) -> list[Register]:
         by_depth: dict[int, Register] = {}
         for atoms, scale in index.terms:
-            factors = sorted(map(self._atom, atoms), key=lambda factor: factor.depth)
+            factors = sorted(map(self._atom, atoms), key=attrgetter("depth"))
             term = (
                 factors[0]
                 if scale == 1
@@ -171,7 +182,7 @@ class LoopsBuilder:
                 term = self.apply("mul", term, factor)
             earlier = by_depth.get(term.depth)
             by_depth[term.depth] = term if earlier is None else self.apply("add", earlier, term)
-        return [*(by_depth[depth] for depth in sorted(by_depth)), *self._parts_by_depth(index.constant)]
+        return [by_depth[depth] for depth in sorted(by_depth)]
 
     def index(self, index: Index) -> Register:
         first, *others = self._parts_by_depth(index) or [self.constant(0, self.index_type)]

@@ -57,9 +57,8 @@ def _array_of(value: Value) -> Array | None:
     scalar, shape = splat_of(value), static(value.shape)
     if scalar is None or not isinstance(scalar.op, g.Scalar) or shape is None:
         return None
-    return np.broadcast_to(
-        np.array(scalar.op.bits, f"u{value.dtype.itemsize}").view(value.dtype.numpy), shape
-    )
+    array = np.array(scalar.op.bits, f"u{value.dtype.itemsize}").view(value.dtype.numpy)
+    return np.broadcast_to(array, shape) if shape else array
 
 
 def move(op: g.Op, array: Array, shape: tuple[int, ...]) -> Array | None:
@@ -78,6 +77,9 @@ def move(op: g.Op, array: Array, shape: tuple[int, ...]) -> Array | None:
 
 
 def fold(op: g.Op, operands: Sequence[Value], type: Type) -> Array | None:
+    for operand in operands:
+        if not isinstance((splat_of(operand) or operand).op, (g.Scalar, g.Constant)):
+            return None
     shape = static(type.shape)
     if not operands or shape is None or bounds(product(shape))[1] > FOLDED_ELEMENTS:
         return None

@@ -1,5 +1,6 @@
 """The graph passes, in order. Each rewrite also shares equal nodes, hoists invariants and drops dead code."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkiln.base.options import Precision
@@ -46,7 +47,17 @@ def simplify(graph: Graph, *sharing: Rule) -> Graph:
 
 def stream_attention(graph: Graph) -> Graph:
     if found := find_attention(graph):
-        graph = rewrite(graph, Simplifier(), lambda to, x, _: [found[x].streamed(to)] if x in found else None)
+
+        def stream(rewriter: Rewriter, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+            if node in found:
+                return [found[node].streamed(rewriter)]
+            if node.regions:
+                return None
+            return GraphBuilder.emit(
+                rewriter.b, node.op, operands, [x.type for x in node.results]
+            )  # It is simple.
+
+        graph = rewrite(graph, Simplifier(), stream)
     return rewrite(graph, GraphBuilder(), blocks) if (blocks := RowBlocks(graph)) else graph
 
 

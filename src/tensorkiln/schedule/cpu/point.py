@@ -185,12 +185,19 @@ class Point:
     ) -> tuple[Register, Index | None, Index]:
         """A pointer, the stride from lane to lane if there is one, and the part of the index that varies."""
         index = substitute(index, self.binding)
-        first = substitute(index, {self.lanes.var: 0})
+        lane = self.lanes.var
+        if isinstance(index, Sum) and isinstance(stride := stride_of(index, lane), int):
+            # The usual case, in which nothing else can simplify.
+            rest = tuple([term for term in index.terms if term[0] != (lane,)])
+            first, varying = Sum(rest, index.constant) if rest else index.constant, lane.value * stride
+        else:
+            first, stride = substitute(index, {lane: 0}), stride_of(index, lane)
+            varying = index - first
         pointer = self.b.address(self.context.pointers[buffer], first)
         if offset is not None and offset.lanes > 1:
-            return pointer, None, index - first
+            return pointer, None, varying
         pointer = pointer if offset is None else self.b.offset(pointer, offset)
-        return pointer, stride_of(index, self.lanes.var), index - first
+        return pointer, stride, varying
 
     def _offsets(self, varying: Index, offset: Register | None) -> Register:
         if offset is None or offset.lanes == 1:
