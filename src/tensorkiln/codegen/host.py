@@ -17,7 +17,7 @@ _INLINE_COPY_BYTES = 256
 _TRIPS_BETWEEN_POLLS = 16
 # Longer runs of steps go into functions of their own, which keeps LLVM's time linear.
 _STEPS_IN_FUNCTION = 64
-_LEAST_PLAIN_STEPS = 16
+_ATTRIBUTES = "nounwind noinline"
 _PARAMETERS = "ptr %context, ptr %buffers, ptr %sizes, ptr %constants"
 
 
@@ -63,7 +63,7 @@ def _emit_entry(
         f.do(f"ret i32 {status}")
     f.begin("refused")
     f.do("ret i32 1")
-    f.define(name, f"i32 @{name}({parameters}) {main.attributes()}")
+    f.define(name, f"i32 @{name}({parameters}) {_ATTRIBUTES}")
 
 
 def _load_sizes(f: Function, count: int) -> dict[Atom, str]:
@@ -153,11 +153,6 @@ class _Steps:
         self.prologue = Prologue(f)  # Offsets in the arena are long sums, which share most of their terms.
         self.moved = moved  # The addresses of the places that enclosing loops exchange.
 
-    def attributes(self) -> str:
-        """A long list of calls that runs once gains nothing from optimising, which takes twice the time."""
-        is_long = len(self.plan.steps) >= _LEAST_PLAIN_STEPS
-        return "nounwind noinline" + " optnone" * (is_long and self.plan.is_straight)
-
     def size(self, index: Index) -> str:
         return emit_size(self.prologue, index, self.sizes)
 
@@ -208,7 +203,7 @@ class _Steps:
             ", ".join([_PARAMETERS, "ptr %arena", *(f"ptr {x}" for x in each.values())])
             for each in (moved, self.moved)
         )
-        part.f.define(name, f"internal i32 @{name}({formal}) {self.attributes()}")
+        part.f.define(name, f"internal i32 @{name}({formal}) {_ATTRIBUTES}")
         self._fail_unless_zero(self.f.let(f"call i32 @{name}({actual})"))
 
     def _launch(self, step: Launch[Place]) -> None:

@@ -132,7 +132,10 @@ class Emitter:
         f.begin("failed")
         f.do("ret i32 1")
         listed = ", ".join(["ptr %context", *map(self.typed, parameters)])
-        f.define(self.name, f"hidden i32 @{self.name}({listed}) {FUNCTION_ATTRIBUTES}")
+        # One that only launches its tasks gains nothing from being optimised.
+        controls = {x.op for x in procedure.body.instructions if x.blocks or x.op == "store"}
+        hurry = " noinline optnone" * (controls == {"tasks"})
+        f.define(self.name, f"hidden i32 @{self.name}({listed}) {FUNCTION_ATTRIBUTES}{hurry}")
 
     def operand(self, register: Register) -> Operand:
         if register.bits is not None:

@@ -31,7 +31,7 @@ def compile_cpu_hosts(plans: Mapping[Target, FamilyPlans], remember: Remember) -
     cpus = [target for target in plans if isinstance(target, CpuTarget)]
     own = plans[cpus[0]].plans if cpus else ()
     text = emit_host(own, {kernel.fingerprint: alias for alias, kernel in _numbered(own).items()})
-    return {cpu: _compile_host(text, cpu, cpu, remember) for cpu in cpus}
+    return {cpu: _compile_host(text, own, cpu, cpu, remember) for cpu in cpus}
 
 
 def assemble_variants(
@@ -85,7 +85,7 @@ def assemble_variants(
             symbols = {x.fingerprint: symbol_of(x) for x in kernels_of(plans[gpu].plans)}
             text = emit_host(plans[gpu].plans, symbols, image.launchers)
             launching = (
-                variant(gpu, cpu, [_compile_host(text, compiled_as(gpu), cpu, remember)])
+                variant(gpu, cpu, [_compile_host(text, plans[gpu].plans, compiled_as(gpu), cpu, remember)])
                 for cpu in image.hosts
             )
             listed = tuple(dict.fromkeys(x for target in image.targets for x in objects_of(target)))
@@ -100,5 +100,10 @@ def _numbered(plans: Sequence[Plan]) -> dict[str, Kernel]:
     return {f"kernel{number}": kernel for number, kernel in enumerate(kernels_of(plans))}
 
 
-def _compile_host(text: str, target: Target, cpu: CpuTarget, remember: Remember) -> bytes:
-    return remember("host", target, [cpu.name.encode(), text.encode()], partial(compile_object, text, cpu))
+def _compile_host(
+    text: str, plans: Sequence[Plan], target: Target, cpu: CpuTarget, remember: Remember
+) -> bytes:
+    # With open sizes, it has arithmetic that a small call would notice.
+    is_run_once = all(plan.is_straight and not plan.sizes for plan in plans)
+    build = partial(compile_object, text, cpu, is_run_once=is_run_once)
+    return remember("host", target, [cpu.name.encode(), text.encode()], build)

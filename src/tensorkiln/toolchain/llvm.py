@@ -18,7 +18,7 @@ from tensorkiln.toolchain import llvmlite_internals as internals
 # Guards all use of LLVM but the back end, which has a context and a target machine to itself.
 LOCK = threading.RLock()
 _running_back_ends: set[AbstractContextManager[Any]] = set()  # A lock each, held while it runs.
-_idle_machines: dict[Target, list[Any]] = defaultdict(list)
+_idle_machines: dict[tuple[Target, int], list[Any]] = defaultdict(list)
 # Version 5 of AMD's code objects loads on more versions of ROCm than LLVM's default does.
 _AMD_FLAGS = (
     '!llvm.module.flags = !{!999999999}\n!999999999 = !{i32 1, !"amdhsa_code_object_version", i32 500}\n'
@@ -73,12 +73,12 @@ def describe_machine(target: Target) -> Machine:
     return Machine("amdgcn-amd-amdhsa", target.processor, tuple(features))
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, cpu, features = describe_machine(target)
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
     )
 
 
@@ -144,24 +144,25 @@ def prepare_text(text: str, target: Target, prefix: str) -> str:
         return prepared
 
 
-def compile_object(text: str, target: Target) -> bytes:
-    return _run_back_end(text, target, None)
+def compile_object(text: str, target: Target, *, is_run_once: bool = False) -> bytes:
+    """Code that runs once in a call is not optimised, which takes a third of the time."""
+    return _run_back_end(text, target, None, 0 if is_run_once else 2)
 
 
 def compile_assembly(text: str, target: Target, prefix: str = "tk") -> str:
     return _run_back_end(text, target, prefix).decode()
 
 
-def _run_back_end(text: str, target: Target, assembly_prefix: str | None) -> bytes:
+def _run_back_end(text: str, target: Target, assembly_prefix: str | None, level: int = 2) -> bytes:
     """Most of a compile's time goes here, and several threads can be here at once."""
     running, error = threading.Lock(), internals.new_message()
     try:
         with running:
             with LOCK:
-                (module, context), idle = _prepare(text, target), _idle_machines[target]
+                (module, context), idle = _prepare(text, target), _idle_machines[target, level]
                 if assembly_prefix is not None:
                     _prefix_local_names(module, assembly_prefix)
-                machine, emit = idle.pop() if idle else _new_machine(target), internals.unlocked_emit()
+                machine, emit = idle.pop() if idle else _new_machine(target, level), internals.unlocked_emit()
                 _running_back_ends.add(running)
             buffer = emit(machine, module, assembly_prefix is None, error)
     finally:
