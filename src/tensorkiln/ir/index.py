@@ -198,7 +198,7 @@ def total(indices: Iterable[Index]) -> Index:
 
 
 def product(indices: Iterable[Index]) -> Index:
-    return math.prod(indices)  # type: ignore[arg-type, return-value]
+    return math.prod(indices)
 
 
 def bounds(index: Index) -> tuple[int, int]:
