@@ -20,8 +20,9 @@ from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
 from tensorkiln.codegen.word_products import emit_word_product
 from tensorkiln.codegen.writer import Function, Module, Operand, element_type, literal, type_of
 from tensorkiln.ir.externs import Callee, Extern
-from tensorkiln.ir.index import Atom, Symbol
+from tensorkiln.ir.index import Atom, Symbol, leaves
 from tensorkiln.ir.loops import (
+    FURTHER_THREADS,
     Atomic,
     AwaitCopies,
     AwaitProducts,
@@ -59,6 +60,8 @@ def emit_procedure(procedure: Procedure, name: str, target: CpuTarget) -> str:
 
 def _request_workspace(emitter: Emitter, procedure: Procedure, symbols: dict[Atom, str]) -> None:
     f = emitter.f
+    if FURTHER_THREADS in leaves(procedure.shared_bytes) | leaves(procedure.private_bytes):
+        symbols[FURTHER_THREADS] = _further_threads(f)
     shared, private = (
         emit_size(f, size, symbols) for size in (procedure.shared_bytes, procedure.private_bytes)
     )
@@ -73,6 +76,11 @@ def _request_workspace(emitter: Emitter, procedure: Procedure, symbols: dict[Ato
 def _threads(f: Function) -> str:
     field = f.let(f"getelementptr i8, ptr %context, i64 {CONTEXT_THREADS_OFFSET}")
     return f.let(f"load i64, ptr {field}")
+
+
+def _further_threads(f: Function) -> str:
+    count = f.intrinsic("smin.i64", "i64", f"i64 {_threads(f)}", f"i64 {FURTHER_THREADS.extent}")
+    return f.let(f"sub i64 {count}, 1")
 
 
 def used_registers(body: Block) -> set[Register]:
@@ -204,7 +212,7 @@ class Emitter:
             case "settled":
                 return memory.settled(f, operands[0])
             case "threads":
-                return _threads(f)
+                return _further_threads(f)
             case "zeros":
                 f.module.definitions["zeros"] = (
                     f"@zeros = private constant [{_ZEROS_BYTES} x i8] zeroinitializer, align 64"

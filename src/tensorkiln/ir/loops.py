@@ -12,7 +12,7 @@ An instruction's `op` is an opcode, applied to operands of equal lanes, or a cla
     address pointer              the pointer as a u64
     settled x                    x, with a hint: it is made as well as it can be, so do not look into it
     zeros                        a pointer to a vector's worth of readable zeros
-    threads                      how many may share this call's tasks, as an i64; not inside a task
+    threads                      the value of `FURTHER_THREADS`, as an i64; not inside a task
     for count, state...          a serial loop; its block takes the trip's number and the state
     tasks count                  a parallel loop; its block takes the task's number
     apart                        runs its block as a function of its own, which has all the registers
@@ -37,8 +37,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.externs import Callee, Extern
-from tensorkiln.ir.index import Index
+from tensorkiln.ir.index import Index, Var
 from tensorkiln.ir.opcodes import Combiner, Opcode
+
+FURTHER_THREADS = Var("further_threads", 1024)  # How many may share a call's tasks with its caller.
 
 
 class Register:
@@ -215,6 +217,6 @@ class Procedure:
     """A scheduled kernel. Its parameters are the buffers, then the run-time sizes."""
 
     body: Block
-    # The workspace: one shared part, then a private part for each thread. In terms of the sizes.
+    # The workspace: one shared part, then a private part for each thread. In terms of the sizes and threads.
     shared_bytes: Index
     private_bytes: Index

@@ -17,6 +17,7 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.externs import Callee
 from tensorkiln.ir.index import Atom, Binary, Index, Sum, Symbol, Var, bounds, ceil_divide, leaves, total
 from tensorkiln.ir.loops import (
+    FURTHER_THREADS,
     Block,
     ControlOp,
     EffectOp,
@@ -40,7 +41,6 @@ _STACK_TOTAL_BYTES = 40 * 1024
 # A load stalls behind a recent store to the same place in another page, so large blocks start out of step.
 _PAGE_BYTES = 4096
 _STAGGER_BYTES = 7 * ALIGNMENT * 4
-_MOST_THREADS = 1024
 
 
 @dataclass(eq=False)
@@ -63,7 +63,6 @@ class LoopsBuilder:
         self._numbers = counter()
         self._fence = (0, next(self._numbers))
         self._stack_bytes = 0
-        self._threads: Index | None = None
         self.lanes_in: dict[Register, Index] = {}  # For each mask from `first_lanes`, how many it has.
         self._workspace: dict[str, Index] = {"shared": 0, "private": 0}
 
@@ -253,7 +252,9 @@ class LoopsBuilder:
             pointer = Register(dtype, 1, self._scopes[-1].visible, is_pointer=True)
             self._scopes[pointer.depth].block.instructions.append(Instruction(Stack(count), (pointer,), ()))
             return pointer
-        assert all(isinstance(leaf, Symbol) for leaf in leaves(nbytes)), "the size must be known at the start"
+        assert all(isinstance(x, Symbol) for x in leaves(nbytes) - {FURTHER_THREADS}), (
+            "it must be known at once"
+        )
         if isinstance(nbytes, int) and nbytes >= 4 * _PAGE_BYTES:
             nbytes += (_STAGGER_BYTES - nbytes) % _PAGE_BYTES
         part = "shared" if shared else "private"
@@ -292,12 +293,10 @@ class LoopsBuilder:
 
     def thread_count(self) -> Index:
         """Known only at run time. It may decide who does which work, but never a result's bits."""
-        if self._threads is None:
+        if FURTHER_THREADS not in self._atoms:
             inner, self._scopes = self._scopes, self._scopes[:1]
-            count = self.apply("min", self.pure("threads", [], DType.I64), self.index(_MOST_THREADS))
-            self._threads = self.variable(self.apply("sub", count, self.index(1)), _MOST_THREADS) + 1
-            self._scopes = inner
-        return self._threads
+            self._atoms[FURTHER_THREADS], self._scopes = self.pure("threads", [], DType.I64), inner
+        return FURTHER_THREADS.value + 1
 
     def fold(
         self, count: Index, state: State, body: Callable[[Index, State], State], *, unroll: int = 1

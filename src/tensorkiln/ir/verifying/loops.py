@@ -11,6 +11,7 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.externs import Callee, Extern, ExternKind
 from tensorkiln.ir.index import Symbol, leaves
 from tensorkiln.ir.loops import (
+    FURTHER_THREADS,
     Atomic,
     AwaitCopies,
     AwaitProducts,
@@ -63,7 +64,7 @@ def verify_loops(procedure: Procedure) -> None:
         last = body.parameters[len(body.parameters) - len(sizes) :]
         require(_types(last) == [_I64] * len(sizes), "takes other than pointers and then i64 sizes")
         used = leaves(procedure.shared_bytes) | leaves(procedure.private_bytes)
-        require(used <= set(map(Symbol, range(len(sizes)))), "has a workspace of unknown size")
+        require(used <= {FURTHER_THREADS, *map(Symbol, range(len(sizes)))}, "has a workspace of unknown size")
         require(not body.results, "returns a value")
         _verify_block(body, set(), "caller")
     except Broken as broken:

@@ -10,10 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-import numpy as np
-
 from tensorkiln.base.dtypes import DType
-from tensorkiln.ir.graph import MASKED_SCORE
+from tensorkiln.ir.graph import LEAST_SCORE, MASKED_SCORE
 from tensorkiln.ir.index import (
     Index,
     Var,
@@ -42,7 +40,6 @@ from tensorkiln.schedule.cpu.tiling import Tile
 from tensorkiln.schedule.cpu.vectorising import Body
 from tensorkiln.schedule.stages import AttentionRoles, attention_roles, replace_in_stores, with_results
 
-_LEAST = float(np.finfo(np.float32).min)
 _NEGLIGIBLE = -75  # Beside the power of 0, those of less are nothing; and subnormal ones would be slow.
 _MOST_LINES = 8  # Of a tile.
 _LIKELY_ROWS = 48  # Where their number is open.
@@ -122,14 +119,14 @@ class _FewRows:
                 clear(self.context, x.access.buffer, 0, x.access.buffer.size)
 
         b.when(self.height - 1 - size_of(self.rows), (), clear_all)
-        least, lowest, zero = (constant(x, DType.F32) for x in (-math.inf, _LEAST, 0))
+        least, lowest, zero = (constant(x, DType.F32) for x in (-math.inf, LEAST_SCORE, 0))
         self._map([], _put(self.top, least))
         self._map(whole([self.depth]), _put(self.queries, self.given_queries))
 
         def stream(keys: Span) -> None:
             scores = load(room.buffer, substitute(room.index, {within: self.key.value - keys.start}))
             self._score(keys, scores)
-            following = call("max", self.top, _LEAST)
+            following = call("max", self.top, LEAST_SCORE)
             self._map([], _put(self.decay, _power(self.shift - following)), _put(self.shift, following))
             self._weigh(keys, scores)
             self._add_values(keys, scores)

@@ -26,9 +26,11 @@ from tensorkiln.ir.index import (
     unflatten,
 )
 from tensorkiln.ir.kernel import Stage, Store, holds, load, reindexer
+from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Access, Buffer, Expr, select, walk
 from tensorkiln.schedule.cpu import tuning
+from tensorkiln.schedule.cpu.dividing import Blocks, Division, Parts, Task
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.narrowing import changing, emptied_unless, may_hold, narrowed
 from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, whole
@@ -43,8 +45,8 @@ from tensorkiln.schedule.cpu.operands import (
     is_in_narrow_panels,
 )
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.tiling import Blocks, Demand, block_costs, registers_of, tile_costs
-from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
+from tensorkiln.schedule.cpu.tiling import Demand, block_costs, registers_of, tile_costs
+from tensorkiln.schedule.masks import where_results_are_used, where_stores_change, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import Roles, factors_of, lane_stride, with_results, written_by
 
@@ -151,41 +153,34 @@ class ContractSchedule:
         return Operands(self.context, work, self.tile, feeding)
 
     def run(self, binding: Binding | None = None) -> None:
-        b = self.context.b
-        down, across = self._split()
-        shape = [*(axis.extent for axis in self.batch), down.count, across.count]
+        b, tile, chunks = self.context.b, self.tile, self.operands.chunks.pieces
+        may_split = isinstance(chunks, int) and not (self.operands.is_long or self.used or self.counted)
+        division = Division(
+            [axis.extent for axis in self.batch],
+            Blocks(self.row, tile.rows, self.block_rows // tile.rows),
+            Blocks(self.column, tile.columns, self.block_columns // tile.columns),
+            self.feeding,
+            self.most_tasks,
+            bounds(chunks)[1] if may_split and not where_stores_change(self.stores)[0] else 1,
+            self.dtype,
+        )
 
-        def task(number: Index) -> None:
-            *batch, i, j = unflatten(number, shape)
-            rows, columns = down.piece(b, i), across.piece(b, j)
-            at = {**(binding or {}), **dict(zip(self.batch, batch, strict=True))}
-            grains = {self.row: self.tile.rows, self.column: self.tile.columns}
+        def run_task(task: Task) -> None:
+            at, spans = {**(binding or {}), **dict(zip(self.batch, task.batch, strict=True))}, [*task[1:3]]
+            grains = {self.row: tile.rows, self.column: tile.columns}
             with b.fence():
-                part = changing(self.context, self.stores, [rows, columns], at, grains.__getitem__)
-                is_busy = 0 if part == [rows, columns] else size_of(part) - 1
-                b.when(is_busy, (), lambda: self._block(part[0], part[1], at, across.step))
+                rows, columns = changing(self.context, self.stores, spans, at, grains.__getitem__)
+                is_busy = 0 if [rows, columns] == spans else size_of([rows, columns]) - 1
+                b.when(is_busy, (), lambda: self._block(task._replace(rows=rows, columns=columns), at))
 
-        (b.tasks if self.is_parallel else b.loop)(product(shape), task)
+        if self.is_parallel:
+            division.run_in_parallel(self.context, run_task)
+        else:
+            division.run_in_turn(b, run_task)
 
-    def _split(self) -> tuple[Blocks, Blocks]:
-        """The rows and the columns. The blocks shrink at run time, if they are too few for the threads."""
-        b, batch = self.context.b, product(axis.extent for axis in self.batch)
-        down = Blocks(self.row, self.tile.rows, self.block_rows // self.tile.rows)
-        across = Blocks(self.column, self.tile.columns, self.block_columns // self.tile.columns)
-        if not self.is_parallel or bounds(batch * down.count * across.count)[0] >= self.most_tasks:
-            return down, across
-        wanted = minimum((b.thread_count() - 1) * tuning.TASKS_FOR_A_THREAD, self.most_tasks)
-        # Each task packs its own part of an operand, so that operand is divided before the other.
-        if self.feeding.left is not Left.IN_PLACE and self.feeding.right is not Right.PACKED:
-            down = down.at_least(b, wanted, batch * across.count)
-            return down, across.at_least(b, wanted // 2, batch * down.count)
-        across = across.at_least(b, wanted, batch * down.count)
-        wanted //= 2 if self.feeding.right is Right.PACKED else 1
-        return down.at_least(b, wanted, batch * across.count), across
-
-    def _block(self, rows: Span, columns: Span, at: Binding, step: Index) -> None:
-        """`step` is the distance to the next block's columns."""
+    def _block(self, task: Task, at: Binding) -> None:
         b, tile, operands, chunks = self.context.b, self.tile, self.operands, self.operands.chunks
+        _, rows, columns, step, parts = task
         is_chunked = chunks.pieces != 1 or self.is_transposed  # Then the epilogue takes the whole block.
         height = self.block_rows if is_chunked else tile.rows
         sums = self.context.scratch(self.dtype, height * self.block_columns)
@@ -194,8 +189,17 @@ class ContractSchedule:
         )
         has_runs = operands.is_long and bounds(chunks.pieces)[1] > tuning.SUMMED_CHUNKS
 
-        def chunk(number: Index) -> None:
-            in_run = number % tuning.SUMMED_CHUNKS if has_runs else number
+        kept, count = self.context.pointers[sums], chunks.pieces
+        if parts:
+            own = b.address(self.context.pointers[parts.buffer], parts.start + parts.chunk * parts.distance)
+            kept = b.apply("select", b.holds(parts.are_made - 1), own, kept)
+            count = b.variable(
+                b.index((1 - parts.are_made - parts.are_added) * count + parts.are_made), count + 1
+            )
+
+        def chunk(turn: Index) -> None:
+            number = b.variable(b.index(parts.chunk + turn), chunks.pieces) if parts else turn
+            in_run = turn % tuning.SUMMED_CHUNKS if has_runs else turn
             inner = narrowed(self.context, self.counted, operands.summed(number), at)
             if any(x.scalar is not None for x in self.used):  # An unused block need not be packed.
                 inner = emptied_unless(
@@ -221,7 +225,7 @@ class ContractSchedule:
                         self._zeros(),
                         lambda: self._with_prefetching(sum_tile, ahead, inner, at, band_number, rows),
                     )
-                    self._keep(totals, sums, first + n * tile.columns, in_run)
+                    self._keep(totals, kept, first + n * tile.columns, in_run)
 
                 strips = partial(b.loop, ceil_divide(columns.length, tile.columns), strip)
                 b.apart(strips) if self.is_apart else strips()
@@ -235,9 +239,23 @@ class ContractSchedule:
 
         if bounds(chunks.pieces)[0] < 1:
             b.when(-chunks.pieces, (), lambda: clear(self.context, sums, 0, sums.size))
-        b.loop(chunks.pieces, chunk)
+        b.loop(count, chunk)
+        if parts:
+            b.loop(parts.are_added * chunks.pieces, partial(self._add_part, sums, rows, columns, parts))
         if is_chunked:
-            self._epilogue(sums, rows, columns, at, rows.start)
+            is_last = -parts.are_made if parts else 0
+            b.when(is_last, (), lambda: self._epilogue(sums, rows, columns, at, rows.start))
+
+    def _add_part(self, sums: Buffer, rows: Span, columns: Span, parts: Parts, chunk: Index) -> None:
+        """Whole vectors, since the tiles have stored those."""
+        columns = columns._replace(length=ceil_divide(columns.length, self.tile.lanes) * self.tile.lanes)
+        place = self._place(rows.start, columns)
+        part = load(parts.buffer, parts.start + chunk * parts.distance + place)
+        emit_map(
+            self.context,
+            [rows, columns],
+            [Store(sums, place, select(holds(chunk - 1), load(sums, place) + part, part))],
+        )
 
     def _zeros(self) -> State:
         return [self.context.b.constant(0, self.dtype, self.tile.lanes)] * (
@@ -356,14 +374,14 @@ class ContractSchedule:
 
         b.loop(rows.length, row)
 
-    def _keep(self, totals: State, sums: Buffer, first: Index, chunk: Index) -> None:
+    def _keep(self, totals: State, sums: Register, first: Index, chunk: Index) -> None:
         b, tile = self.context.b, self.tile
         places = [
             first + i * self.block_columns + j * tile.lanes
             for i in range(tile.rows)
             for j in range(tile.vectors)
         ]
-        pointers = [b.address(self.context.pointers[sums], place) for place in places]
+        pointers = [b.address(sums, place) for place in places]
 
         def with_earlier() -> State:
             with b.fence():

@@ -31,11 +31,16 @@ def cut_at_conditions(stage: Stage, budget: int = _REPEATED_OPS) -> list[Stage]:
         if is_narrow and (len(edges) <= 3 or edges[-1] <= tuning.SHUFFLED_STRIDE):
             continue
         pieces = _cut(stage, position, edges)
-        ops = [Body((), piece.stores).ops for piece in pieces]
-        if sum(ops) <= max(budget, 2 * Body((), stage.stores).ops):
+        if sum(map(_length, pieces)) <= max(budget, 2 * _length(stage)):
             share = budget // len(pieces)
             return [part for piece in pieces for part in cut_at_conditions(piece, share)]
     return [stage]
+
+
+def _length(stage: Stage) -> int:
+    """A lone copy counts as nothing, so that any number of parts are joined by plain copies."""
+    body = Body((), stage.stores)
+    return body.ops + 2 * (len(body.loads) + len(stage.stores) - 2)
 
 
 def _cut(stage: Stage, position: int, edges: list[int]) -> list[Stage]:

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.base.targets import CpuTarget
-from tensorkiln.ir.index import Index, Var, bounds, ceil_divide, estimate, minimum
-from tensorkiln.ir.loops_builder import LoopsBuilder
+from tensorkiln.ir.index import Index, estimate
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.nests import Span, block_of, whole
-from tensorkiln.schedule.cpu.tasks import positive
 
 # Fused multiply-adds in flight: their latency times the units that run them.
 _LEAST_ACCUMULATORS = 8
@@ -43,43 +40,6 @@ class Block(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows} rows by {self.columns} columns"
-
-
-class Blocks(NamedTuple):
-    """An axis in blocks of `size` tiles, each of which is `grain` long."""
-
-    var: Var
-    grain: int
-    size: Index
-
-    @property
-    def tiles(self) -> Index:
-        return ceil_divide(self.var.extent, self.grain)
-
-    @property
-    def step(self) -> Index:
-        return self.size * self.grain
-
-    @property
-    def count(self) -> Index:  # type: ignore[override]  # Hides `tuple.count`, which nothing needs.
-        return ceil_divide(self.tiles, self.size)
-
-    def at_least(self, b: LoopsBuilder, tasks: Index, others: Index) -> Blocks:
-        """Blocks that make about so many tasks, if each makes `others`. They never grow."""
-        wanted = positive(b, ceil_divide(tasks, positive(b, others)))
-        return self._replace(size=positive(b, ceil_divide(self.tiles, wanted), self.size))
-
-    def piece(self, b: LoopsBuilder, number: Index) -> Span:
-        (span,) = whole([self.var])
-        if isinstance(self.step, int):
-            return block_of(span, number, self.step)
-        start = b.variable(b.index(number * self.size), self.tiles) * self.grain
-        # Taking out the common factor lets the simplifier see when no block has a partial tile.
-        factor = math.gcd(span.length, self.grain) if isinstance(span.length, int) else 1
-        most = min(bounds(self.step)[1], bounds(span.length)[1]) // factor
-        return Span(
-            self.var, start, positive(b, minimum(self.step, span.length - start) // factor, most) * factor
-        )
 
 
 class Demand(NamedTuple):

@@ -109,6 +109,9 @@ FEW_ROWS = 2
 PRODUCT_TASKS = 16
 # With more threads, its blocks shrink at run time until each further one has this many.
 TASKS_FOR_A_THREAD = 4
+# Then tasks may take one chunk of the sum each, if there are so many and all their results fit in this.
+LEAST_PARTS = 3
+PARTS_BYTES = 4 << 20
 # A tile that leaves fewer registers than this free is a function of its own, unless its sum is shorter.
 SPARE_REGISTERS = 12
 APART_TERMS = 24
