@@ -13,7 +13,7 @@ from tensorkiln.ir.kernel import Stage, Store
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.scalar import Buffer, Expr
-from tensorkiln.schedule.cpu.counting import PADDING, index_at, position_type, put_index
+from tensorkiln.schedule.cpu.counting import PADDING, as_index, index_at, position_type, put_index
 from tensorkiln.schedule.cpu.key_orders import Room, across_lanes, order_of
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.nests import Span, whole
@@ -86,20 +86,28 @@ def _candidates(
     chosen, places = room(keys.dtype), room(position_type(length))
 
     def block(number: Index, state: State) -> State:
-        first = number * PADDING
+        """A word has a bit for each key, the first highest, so that only candidates are visited."""
+        first, none = number * PADDING, b.constant(0, DType.U32)
+        is_within = b.apply("le", b.load(b.address(keys, first), PADDING), threshold)
+        bits = b.lanes([1 << 31 - lane for lane in range(PADDING)], DType.U32)
+        if inside := b.first_lanes(minimum(length - first, PADDING), PADDING):
+            is_within = b.apply("and", is_within, inside)
+        word = across_lanes(b, "or", b.apply("select", is_within, bits, none))
+        so_far, found = b.variable(state[0], length + 1), as_index(b, b.apply("popcount", word), PADDING + 1)
 
-        def test(n: Index, state: State) -> State:
-            key, to = b.load(b.address(keys, first + n)), b.variable(state[0], length)
-            b.store(b.address(chosen, to), key)
-            put_index(b, places, to, first + n)
+        def take(n: Index, left: State) -> State:
+            lane = b.apply("leading_zeros", left[0])
+            position = first + as_index(b, lane, PADDING)
+            b.store(b.address(chosen, so_far + n), b.load(b.address(keys, position)))
+            put_index(b, places, so_far + n, position)
             return [
-                b.apply("add", state[0], b.apply("convert", b.apply("le", key, threshold), dtype=DType.I64))
+                b.apply(
+                    "and", left[0], b.apply("shift_right_logical", b.constant(2**31 - 1, DType.U32), lane)
+                )
             ]
 
-        # What lies past the last key can only cause a needless look.
-        least = across_lanes(b, "min", b.load(b.address(keys, first), PADDING))
-        is_worth_it = b.apply("le", least, threshold)
-        return b.when(is_worth_it, state, lambda: b.fold(minimum(length - first, PADDING), state, test))
+        b.fold(found, [word], take)
+        return [b.index(so_far + found)]
 
     with b.fence():
         (count,) = b.fold(ceil_divide(length, PADDING), [b.index(0)], block)
