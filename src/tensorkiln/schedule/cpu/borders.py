@@ -14,14 +14,12 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.maps import MapSchedule, emit_map
 from tensorkiln.schedule.cpu.nests import Span, points, size_of, whole
 from tensorkiln.schedule.cpu.point import Context
+from tensorkiln.schedule.cpu.vectorising import Body
 
 
 def map_in_parallel(context: Context, pieces: Sequence[Stage]) -> None:
-    sizes = [points(whole(piece.axes)) for piece in pieces]
-    largest = sizes.index(max(sizes))
-    is_fixed = all(isinstance(size_of(whole(piece.axes)), int) for piece in pieces)
-    most = min(sizes[largest] * tuning.BORDER_SHARE, tuning.BORDER_POINTS) if is_fixed else -1
-    borders = [n for n, size in enumerate(sizes) if size <= most and n != largest]
+    largest = max(range(len(pieces)), key=lambda n: points(whole(pieces[n].axes)))
+    borders = [n for n, piece in enumerate(pieces) if _is_border(piece, pieces[largest])]
 
     def beside(task: list[Span]) -> None:
         for number in borders:
@@ -32,6 +30,16 @@ def map_in_parallel(context: Context, pieces: Sequence[Stage]) -> None:
             with context.b.fence():
                 schedule = MapSchedule(context, spans := whole(piece.axes), piece.stores)
                 schedule.run_in_parallel(spans, also=beside if number == largest else None)
+
+
+def _is_border(piece: Stage, largest: Stage) -> bool:
+    size, most = (size_of(whole(x.axes)) for x in (piece, largest))
+    if not isinstance(size, int) or not isinstance(most, int) or size >= most * tuning.BORDER_SHARE:
+        return False
+    thickness = points(whole([axis for axis in piece.axes if axis not in largest.axes]))
+    return (
+        thickness <= tuning.BORDER_THICKNESS or size * (1 + Body((), piece.stores).ops) <= tuning.BORDER_OPS
+    )
 
 
 def _run_beside(context: Context, border: Stage, task: list[Span], *, is_first: bool) -> None:

@@ -12,9 +12,11 @@ MOST_TASKS = 512
 # Where sizes are open, inner axes of known length with so few points and cycles stay whole in each task.
 UNCUT_POINTS = 4096
 UNCUT_CYCLES = 32_000
-# A piece of a map joins the tasks of the largest, if it has no more than this part of its points, or so many.
-BORDER_SHARE = 1 / 16
-BORDER_POINTS = 16 * 1024
+# A piece of a map joins the tasks of the largest, if it has less than this part of its points, and either is
+# so thin across the axes that they do not share, or has so few ops in all.
+BORDER_SHARE = 1 / 4
+BORDER_THICKNESS = 2
+BORDER_OPS = 32 * 1024
 # With fewer tasks than this, a reduction is split along what it reduces.
 FEW_TASKS = 8
 
