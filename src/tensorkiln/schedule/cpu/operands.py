@@ -156,7 +156,8 @@ def feedings(work: Product, tile: Tile, has_one_row: bool) -> list[Feeding]:
         is_ragged = column.extent % tile.lanes != 0 and not work.may_overread(tile.lanes)
         is_seldom_read = has_one_row or is_at_most(row.extent, tuning.UNPACKED_ROWS)
         is_handy = _distance(right, inner[-1]) <= 256 or is_seldom_read
-        is_best = is_handy and (not is_ragged or bounds(column.extent)[1] <= tile.columns)
+        is_small = is_at_most(row.extent, 2 * tile.rows) or bounds(column.extent)[1] <= tile.columns
+        is_best = is_handy and (not is_ragged or is_small)
         rights.insert(0 if is_best else 1, Right.MASKED if is_ragged else Right.IN_PLACE)
     return [Feeding(x, y) for x in (lefts if left.bits is None else [Left.IN_PLACE]) for y in rights]
 
@@ -195,6 +196,9 @@ class Operands:
         right, term = self.right, self.inner[-1]
         is_scattered = self._is_large and _distance(right, term if self._has_vectors else self.column) > 256
         strip_bytes = tuning.SCATTERED_STRIP_BYTES if is_scattered else tuning.PACKED_STRIP_BYTES
+        is_far = points(whole([self.column, *self.inner])) * right.dtype.itemsize >= tuning.FAR_BYTES
+        if is_scattered and is_far and self.context.target.vector_bytes == 64:
+            strip_bytes //= 2
         row_bytes = max(self.tile.columns, 64) * right.dtype.itemsize
         if is_scattered and self.feeding.right is not Right.PACKED:
             strip_bytes = row_bytes * _rows_that_stay_cached(_distance(right, term))

@@ -70,6 +70,8 @@ PACKED_BLOCK_BYTES = 192 * 1024
 PACKED_STRIP_BYTES = 384 * 1024
 # Rows that lie far apart share few cache sets, so less of them survives in L2 after a prefetch.
 SCATTERED_STRIP_BYTES = 64 * 1024
+# Of an operand this large, strips are half as long and blocks twice as wide, if L2 is as large as AVX-512's.
+FAR_BYTES = 1 << 20
 # Where each term of the left operand's tile lies in its own cache line, fewer of them stay in L1.
 SPREAD_STRIP_BYTES = 32 * 1024
 # A block has at most this many rows and columns. Tall blocks spread the cost of packing.
