@@ -8,7 +8,8 @@ from jax import lax
 from tensorkiln.base.families import GPUS
 from tensorkiln.ir.plan import Copy, Launch, While, walk_steps
 from tensorkiln.planning import gpu_plans
-from tensorkiln.schedule.gpu import resident, tuning
+from tensorkiln.schedule import resident
+from tensorkiln.schedule.gpu import tuning
 from tests.support.jax_programs import compiled, export, lower
 from tests.support.levels import planned
 from tests.support.simulation import SIMULATORS, assert_same, check_against_cpu, whole

@@ -209,6 +209,8 @@ class Emitter:
                 self._apart(instruction.blocks[0])
             case "address":
                 return f.let(f"ptrtoint {self.typed(instruction.operands[0])} to i64")
+            case "retype":
+                return operands[0].name
             case "settled":
                 return memory.settled(f, operands[0])
             case "threads":
@@ -233,7 +235,6 @@ class Emitter:
                 | "exchange"
                 | "vector"
                 | "pointer"
-                | "retype"
                 | "copy_async"
                 | "commit_copies"
                 | "keep_order"

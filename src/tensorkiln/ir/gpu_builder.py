@@ -108,9 +108,6 @@ class GpuBuilder(LoopsBuilder):
         self.loop(blocks, turn)
         self.barrier()
 
-    def retyped(self, pointer: Register, dtype: DType) -> Register:
-        return pointer if pointer.dtype is dtype else self.pure("retype", [pointer], dtype, is_pointer=True)
-
     def shared(self, dtype: DType, count: int) -> Register:
         """Uninitialised memory that the block's threads share."""
         start = self._shared_bytes

@@ -11,6 +11,7 @@ An instruction's `op` is an opcode, applied to operands of equal lanes, or a cla
     prefetch pointer             a hint: the address need not be valid
     address pointer              the pointer as a u64
     settled x                    x, with a hint: it is made as well as it can be, so do not look into it
+    retype pointer               the same address, for elements of another type
     zeros                        a pointer to a vector's worth of readable zeros
     threads                      the value of `FURTHER_THREADS`, as an i64; not inside a task
     for count, state...          a serial loop; its block takes the trip's number and the state
@@ -26,7 +27,6 @@ For a GPU, the body is host code that only computes sizes and launches. These ar
     copy_async to, from, flag    starts to copy 16 bytes to shared memory, or zeros unless the flag is set
     commit_copies                closes a group of this thread's copies
     keep_order                   a hint: move no instruction across this point
-    retype pointer               the same address, for elements of another type
     pointer address              the reverse of `address`, for device memory
 """
 

@@ -224,6 +224,9 @@ class LoopsBuilder:
     def offset(self, pointer: Register, count: Register) -> Register:
         return self.pure("offset", [pointer, count], pointer.dtype, is_pointer=True)
 
+    def retyped(self, pointer: Register, dtype: DType) -> Register:
+        return pointer if pointer.dtype is dtype else self.pure("retype", [pointer], dtype, is_pointer=True)
+
     def address(self, pointer: Register, index: Index) -> Register:
         for part in self._parts_by_depth(index):
             pointer = self.offset(pointer, part)

@@ -1,4 +1,4 @@
-"""A loop of a plan as one kernel, for a GPU, where a launch costs more than a small body's work."""
+"""A loop of a plan as one kernel, where a launch costs more than a small body's work."""
 
 from __future__ import annotations
 

@@ -32,6 +32,7 @@ from tensorkiln.pipeline.request import Request
 from tensorkiln.pipeline.selection import Selection
 from tensorkiln.pipeline.user_code import UserParts
 from tensorkiln.pipeline.variants import assemble_variants, compile_cpu_hosts
+from tensorkiln.planning.cpu_plans import plan_for_cpus
 from tensorkiln.planning.gpu_plans import plan_for_gpus
 
 Progress = Callable[[str, int, int], None]
@@ -89,10 +90,12 @@ def build_lowered(
     tuning_seconds: float | None = None,
 ) -> Artifact:
     by_name = {family.name: own for family, own in lowered.families.items()}
+    # A substitute stands for a kernel by its name, so that kernel must stay one.
     if own := by_name.get(GPUS.name):
-        # A substitute stands for a kernel by its name, so that kernel must stay one.
         adapted = (plan_for_gpus(plan, may_join_kernels=not user.has_substitutes) for plan in own.plans)
         by_name[GPUS.name] = own._replace(plans=tuple(adapted))
+    if (own := by_name.get(CPUS.name)) and not user.has_substitutes:
+        by_name[CPUS.name] = own._replace(plans=tuple(map(plan_for_cpus, own.plans)))
     plans = {target: by_name[family_of(target).name] for target in selection.targets}
     jobs = _list_jobs(plans, user)
     if tuning_seconds is not None:

@@ -2,21 +2,24 @@
 
 from tensorkiln.artifact.work import Formula, KernelWork
 from tensorkiln.ir.index import Atom, Binary, Index, Symbol
+from tensorkiln.ir.kernel import Kernel
 from tensorkiln.ir.plan import Plan
+from tensorkiln.ir.resident import ResidentLoop
 from tensorkiln.ir.work import count_work
 
 
 def list_work(plan: Plan) -> tuple[KernelWork, ...]:
     """In the order of `plan.launch_numbers`, and then of `plan.sites`."""
     kernels = {kernel.fingerprint: kernel for kernel in plan.kernels()}
-    if plan.broadcasting:  # Its symbols are no formulas of the arguments' sizes.
-        return tuple(
-            KernelWork(kernels[fingerprint].name, None, None) for fingerprint, _ in plan.launch_numbers
-        )
-    return tuple(
-        KernelWork(kernels[fingerprint].name, *map(_formula, count_work(kernels[fingerprint], sizes)))
-        for fingerprint, sizes in plan.launch_numbers
-    ) + tuple(KernelWork(site.target, None, None) for site in plan.sites)
+
+    def work(kernel: Kernel, sizes: tuple[Index, ...]) -> KernelWork:
+        # Broadcasting's symbols are no formulas of the arguments' sizes, and a loop's work depends on data.
+        if plan.broadcasting or isinstance(kernel, ResidentLoop):
+            return KernelWork(kernel.name, None, None)
+        return KernelWork(kernel.name, *map(_formula, count_work(kernel, sizes)))
+
+    launches = (work(kernels[fingerprint], sizes) for fingerprint, sizes in plan.launch_numbers)
+    return (*launches, *(KernelWork(site.target, None, None) for site in plan.sites))
 
 
 def _formula(index: Index) -> Formula:

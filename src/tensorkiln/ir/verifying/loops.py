@@ -196,7 +196,6 @@ def _verify_instruction(instruction: Instruction, runner: _Runner) -> None:
         case "retype":
             _pointee(_result(instruction, 1))
             _pointee(operands[0])
-            _verify_on_gpu(runner)
         case "copy_async":
             _count(instruction, 3)
             is_alike = _pointee(operands[0]) is _pointee(operands[1])

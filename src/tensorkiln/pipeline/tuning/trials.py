@@ -22,6 +22,7 @@ from tensorkiln.ir.contents import Array
 from tensorkiln.ir.index import Symbol, estimate
 from tensorkiln.ir.kernel import Kind
 from tensorkiln.ir.plan import Launch, Place, Plan, Space, Step, Switch, While, walk_steps
+from tensorkiln.ir.resident import ResidentLoop
 from tensorkiln.ir.scalar import Access, Buffer, walk
 from tensorkiln.pipeline.backends import KernelCode
 from tensorkiln.pipeline.caching import NoCaching
@@ -73,8 +74,10 @@ def _nbytes(buffer: Buffer) -> int:
 
 
 def can_be_timed(job: Job) -> bool:
-    """Not if users' code would get made-up data, or if sizes, keys or arrays of indices decide its time."""
+    """Not if users' code would run, or if sizes, keys, indices or a loop's state decide its time."""
     kernel = job.kernel
+    if isinstance(kernel, ResidentLoop):
+        return False
     if job.user or kernel.sizes or any(stage.kind in (Kind.SORT, Kind.SCATTER) for stage in kernel.stages):
         return False
     nodes = walk(root for stage in kernel.stages for root in stage.expressions())

@@ -63,6 +63,12 @@ def orientations(context: Context, stage: Stage) -> dict[str, Roles]:
             break
         columns.insert(0, axis)
     batch, rows, _, left, right = roles = factors.roles(stage.axes, columns)
+    others = [axis for axis in stage.axes if axis not in factors.in_left]
+    sizes = [points(whole(part)) for part in (rows, others, stage.inner)]
+    if columns and 2 * points(whole(columns)) <= lanes and len(rows) == 1 and min(sizes) >= 2 * lanes:
+        # A few columns, such as an image's colours, would leave most lanes idle.
+        turned = Roles([axis for axis in batch if axis not in others], others, rows, right, left)
+        return {"its transpose, in tiles": turned, "in tiles": roles}
     if not columns or (points(whole(columns)) < 4 and points(whole(stage.inner)) >= 4 * lanes):
         return {}
     # In one panel, a reduction would have too few sums under way to hide their latency.

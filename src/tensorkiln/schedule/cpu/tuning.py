@@ -22,6 +22,8 @@ FEW_TASKS = 8
 
 # A block of rows and its temporaries should stay in L1 from one stage to the next.
 ROW_BLOCK_BYTES = 8 * 1024
+# Temporaries with rows this short may be held with those side by side.
+SHORT_ROW = 12
 
 # Independent chains that hide the latency of an addition.
 ACCUMULATORS = 4
@@ -70,7 +72,7 @@ PACKED_BLOCK_BYTES = 192 * 1024
 PACKED_STRIP_BYTES = 384 * 1024
 # Rows that lie far apart share few cache sets, so less of them survives in L2 after a prefetch.
 SCATTERED_STRIP_BYTES = 64 * 1024
-# Of an operand this large, strips are half as long and blocks twice as wide, if L2 is as large as AVX-512's.
+# An operand this large lies beyond L2. Beside AVX-512's L2, its strips are half as long, and blocks wider.
 FAR_BYTES = 1 << 20
 # Where each term of the left operand's tile lies in its own cache line, fewer of them stay in L1.
 SPREAD_STRIP_BYTES = 32 * 1024
