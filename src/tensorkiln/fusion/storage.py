@@ -133,10 +133,11 @@ class _Chooser:
         (value,) = node.results
         operands = () if isinstance(node.op, g.Broadcast) else dict.fromkeys(node.operands)
         parts = [self.recomputation.get(x) or _Recomputation(0, frozenset([x])) for x in operands]
+        if isinstance(node.op, g.Pad) and isinstance(node.operands[0].op, g.Stored):
+            parts = [_Recomputation(0, frozenset(node.operands[:1]))]
         cost = min(_own_cost(node) + sum(part.cost for part in parts), 1000)
         sources = frozenset().union(*(part.sources for part in parts)) if cost < 1000 else frozenset()
-        if not isinstance(node.op, g.Stored):
-            self.recomputation[value] = _Recomputation(cost, sources)
+        self.recomputation[value] = _Recomputation(cost, sources)
         reads = [self.reads_updated[x] for x in node.operands if x in self.reads_updated]
         if reads and value not in self.updated:
             self.reads_updated[value] = frozenset().union(*reads)
