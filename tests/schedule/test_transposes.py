@@ -7,7 +7,7 @@ import pytest
 from tensorkiln.base.targets import CPU_TARGETS
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled, export, lower
-from tests.support.schedules import instructions, on_threads
+from tests.support.schedules import choices, instructions, on_threads
 from tests.support.simulation import assert_same
 from tests.support.targets import every_cpu, every_cpu_if_slow
 
@@ -86,3 +86,11 @@ def test_run_time_sizes_may_be_less_than_a_square(target, shape):
     for size in (1, 3, 7, 8, 9, 17, 67):
         x = counting({"n, 35": (size, 35), "n, m": (70 - size, size)}.get(shape, (16 * size, 32)))
         check(executable, x, [x.T])
+
+
+@pytest.mark.parametrize("shape", [(1501, 1403), (70, 30011)], ids=str)
+def test_beyond_the_cache_a_tile_is_a_whole_band(shape):
+    x = counting(shape)
+    source = lower(lambda x: x.T + 1, x)
+    assert "its tiles: large" in choices(source)
+    check(compiled(source), x, [x.T + 1])

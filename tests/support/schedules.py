@@ -6,6 +6,7 @@ import tensorkiln as tk
 from tensorkiln.base.options import Options
 from tensorkiln.base.targets import CPU_TARGETS
 from tensorkiln.pipeline.jobs import _with_equal_nodes_shared
+from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.cpu.kernels import schedule_kernel
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled
@@ -35,6 +36,15 @@ def kernels_of(source):
 
 def procedures(source, target="x86-64-v3"):
     return [schedule_kernel(kernel, CPU_TARGETS[target], Options()) for kernel in kernels_of(source)]
+
+
+def choices(source, target="x86-64-v4"):
+    """Each decision of the program's kernels, as "subject: choice"."""
+    found = []
+    for kernel in kernels_of(source):
+        schedule_kernel(kernel, CPU_TARGETS[target], Options(), chooser := Chooser())
+        found += [f"{x.subject}: {x.chosen}" for x in chooser.decisions]
+    return "\n".join(found)
 
 
 def _within(block):

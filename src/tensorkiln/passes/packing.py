@@ -20,7 +20,8 @@ from tensorkiln.base.families import TargetFamily
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Graph, Node, Value, shared_column
 from tensorkiln.ir.graph_builder import GraphBuilder
-from tensorkiln.ir.index import Index, estimate, is_at_most, product
+from tensorkiln.ir.index import Index, Var, estimate, flatten, is_at_most, product, stride_of
+from tensorkiln.ir.positions import source_position
 from tensorkiln.passes.constants import is_widening, static
 from tensorkiln.passes.matrix_products import in_panels
 from tensorkiln.passes.rewriting import Rewriter
@@ -135,7 +136,9 @@ def _panels_for(node: Node, panel_bytes: int) -> _Panels | None:
     rows = product(size for axis, size in enumerate(result.shape) if axis not in own)
     leading = sum(own[axis] < result.rank for axis in others)
     if is_shared:  # Nothing is tiled, so one panel has all the columns.
-        is_worth_it = _is_transposed(old) and not is_at_most(rows, _FEW_READS) and not _is_view_of_many(old)
+        is_worth_it = not (
+            is_at_most(rows, _FEW_READS) or _is_view_of_many(old) or _is_contiguous(old, column)
+        )
         return _Panels(side, [*others, column], leading, shape[column], rows) if is_worth_it else None
     is_worth_it = shape[column] >= width and math.prod(shape) * old.dtype.itemsize >= _LEAST_BYTES
     return _Panels(side, [*others, column], leading, width, rows) if is_worth_it else None
@@ -151,10 +154,16 @@ def _by_columns(b: GraphBuilder, x: Value, panels: _Panels) -> Value:
     return b.transpose(x, [*others[: panels.leading], column, *others[panels.leading :]])
 
 
-def _is_transposed(value: Value) -> bool:
-    while isinstance(value.op, g.Reshape | g.Slice) or is_widening(value):
-        value = value.operands[0]
-    return isinstance(value.op, g.Transpose)
+def _is_contiguous(value: Value, axis: int) -> bool:
+    """In the memory that it is a view of."""
+    along = Var("along", value.shape[axis])
+    position = tuple(along.value if n == axis else 0 for n in range(value.rank))
+    while is_view(value):
+        position, value = (
+            position if is_widening(value) else source_position(value, position),
+            value.operands[0],
+        )
+    return stride_of(flatten(position, value.shape), along) == 1
 
 
 def _is_view_of_many(value: Value) -> bool:
