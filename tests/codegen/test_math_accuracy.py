@@ -107,7 +107,7 @@ def test_avx512_has_formulas_of_its_own_only_where_the_manual_says(dtype):
     """`scalef` does not count: it rounds as the two multiplications that it replaces."""
     texts = {op: module_text([loop(op, dtype, 8)], CPU_TARGETS["x86-64-v4"]) for op in FUNCTIONS}
     own = {op for op, text in texts.items() if re.search(r"x86\.avx512\.(?!mask\.scalef)", text)}
-    assert own == ({"log", "erf", "erfc"} if dtype is F32 else {"log"})
+    assert own == ({"log", "erf", "erfc", "rsqrt"} if dtype is F32 else {"log"})
 
 
 @pytest.mark.parametrize(
