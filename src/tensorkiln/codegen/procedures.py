@@ -107,6 +107,12 @@ def _has(block: Block, op: ControlOp) -> bool:
     return any(x.op == op or any(_has(inner, op) for inner in x.blocks) for x in block.instructions)
 
 
+def _only_launches(block: Block) -> bool:
+    """Whether all the work is in tasks, so that the rest gains nothing from being optimised."""
+    work = [x for x in block.instructions if x.blocks or not x.results]
+    return bool(work) and all(x.op == "tasks" or (x.op == "for" and _only_launches(*x.blocks)) for x in work)
+
+
 def _multiples(body: Block, used: set[Register]) -> dict[Register, Register]:
     """The products of a loop's counter, each with the factor that the loop does not change."""
     counter, found = body.parameters[0], {}
@@ -140,9 +146,7 @@ class Emitter:
         f.begin("failed")
         f.do("ret i32 1")
         listed = ", ".join(["ptr %context", *map(self.typed, parameters)])
-        # One that only launches its tasks gains nothing from being optimised.
-        controls = {x.op for x in procedure.body.instructions if x.blocks or x.op == "store"}
-        hurry = " noinline optnone" * (controls == {"tasks"})
+        hurry = " noinline optnone" * _only_launches(procedure.body)
         f.define(self.name, f"hidden i32 @{self.name}({listed}) {FUNCTION_ATTRIBUTES}{hurry}")
 
     def operand(self, register: Register) -> Operand:

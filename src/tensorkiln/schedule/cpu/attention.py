@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.ir.graph import LEAST_SCORE, MASKED_SCORE
@@ -100,25 +101,27 @@ class _FewRows:
         work = product(x.extent for x in (*outer, *self.box, self.key, self.depth)) // self.lanes
         (b.loop if bounds(work)[1] < tuning.PARALLEL_CYCLES else b.tasks)(product(shape), task)
 
-    def _scratch(self, count: Index = 1, number: Index = 0) -> Expr:
-        """So many for each row."""
+    def _rooms(self, *axes: Var | None) -> list[Expr]:
+        """In one scratch buffer: for each row, an element along each axis, or a single one."""
         row = flatten([span.var.value - span.start for span in self.rows], list(self.box.values()))
-        return load(self.context.scratch(DType.F32, self.height * count), self._place(row, count, number))
+        counts = [x.extent if x else 1 for x in axes]
+        *starts, size = accumulate((self.height * count for count in counts), initial=0)
+        buffer = self.context.scratch(DType.F32, size)
+        return [
+            load(buffer, start + self._place(row, count, x.value if x else 0))
+            for start, count, x in zip(starts, counts, axes, strict=True)
+        ]
 
     def _map(self, spans: Sequence[Span], *stores: Store) -> None:
         emit_map(self.context, [*self.rows, *spans], stores, self.at)
 
     def _task(self) -> None:
         b, within = self.context.b, Var("key_in_block", tuning.STREAMED_KEYS)
-        self.top, self.total, self.shift, self.decay = (self._scratch() for _ in range(4))
-        self.queries, self.sums = (self._scratch(x.extent, x.value) for x in (self.depth, self.width))
-        room = self._scratch(within.extent, within.value).access
-
-        def clear_all() -> None:  # Idle lanes must not be subnormal.
-            for x in (self.top, self.total, self.shift, self.decay, self.queries, self.sums):
-                clear(self.context, x.access.buffer, 0, x.access.buffer.size)
-
-        b.when(self.height - 1 - size_of(self.rows), (), clear_all)
+        state = self._rooms(None, None, None, None, self.depth, self.width)
+        self.top, self.total, self.shift, self.decay, self.queries, self.sums = state
+        buffer, room = self.top.access.buffer, self._rooms(within)[0].access
+        # Idle lanes must not be subnormal.
+        b.when(self.height - 1 - size_of(self.rows), (), lambda: clear(self.context, buffer, 0, buffer.size))
         least, lowest, zero = (constant(x, DType.F32) for x in (-math.inf, LEAST_SCORE, 0))
         self._map([], _put(self.top, least))
         self._map(whole([self.depth]), _put(self.queries, self.given_queries))
@@ -153,7 +156,7 @@ class _FewRows:
         body = Body((), stores)
         used = (x for node in body.nodes if self.width in body.depends[node] for x in node.operands)
         factors = {
-            x: self._scratch()
+            x: self._rooms(None)[0]
             for x in dict.fromkeys(used)
             if x.cost and x.dtype is DType.F32 and self.width not in body.depends[x]
         }
