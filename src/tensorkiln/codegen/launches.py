@@ -12,9 +12,10 @@ from tensorkiln.base.errors import CompileError
 from tensorkiln.base.options import Options
 from tensorkiln.base.targets import CPU_TARGETS, MOST_BLOCK_THREADS, MOST_PARAMETER_BYTES, GpuTarget
 from tensorkiln.codegen import tensor_cores
+from tensorkiln.codegen.blocks import used_registers
 from tensorkiln.codegen.dialects import dialect_of
 from tensorkiln.codegen.externs import call_extern
-from tensorkiln.codegen.procedures import Emitter, used_registers
+from tensorkiln.codegen.procedures import Emitter
 from tensorkiln.codegen.runtime_calls import call_runtime, leave_if
 from tensorkiln.codegen.writer import Module, element_type
 from tensorkiln.ir.externs import Extern

@@ -11,8 +11,8 @@ from tensorkiln.base import abi
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.options import Options
 from tensorkiln.base.targets import GpuTarget
+from tensorkiln.codegen.blocks import used_registers
 from tensorkiln.codegen.launches import DeviceEmitter, with_float_mode
-from tensorkiln.codegen.procedures import used_registers
 from tensorkiln.codegen.runtime_calls import emit_size
 from tensorkiln.codegen.writer import Module, Operand
 from tensorkiln.ir.index import Atom, Symbol

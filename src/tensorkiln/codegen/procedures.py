@@ -14,6 +14,7 @@ from tensorkiln.base.abi import ALIGNMENT, CONTEXT_THREADS_OFFSET
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.targets import CpuTarget, Target
 from tensorkiln.codegen import memory
+from tensorkiln.codegen.blocks import contains, is_needed, multiples, only_launches, used_registers
 from tensorkiln.codegen.externs import call_extern, call_scalar_extern
 from tensorkiln.codegen.functions import FUNCTION_ATTRIBUTES, emit_operation
 from tensorkiln.codegen.runtime_calls import call_runtime, emit_size, leave_if
@@ -27,7 +28,6 @@ from tensorkiln.ir.loops import (
     AwaitCopies,
     AwaitProducts,
     Block,
-    ControlOp,
     GroupProduct,
     Instruction,
     Lanes,
@@ -65,7 +65,7 @@ def _request_workspace(emitter: Emitter, procedure: Procedure, symbols: dict[Ato
     shared, private = (
         emit_size(f, size, symbols) for size in (procedure.shared_bytes, procedure.private_bytes)
     )
-    threads = _threads(f) if _has(procedure.body, "tasks") else "1"
+    threads = _threads(f) if contains(procedure.body, "tasks") else "1"
     total = f.let(f"add i64 {shared}, {f.let(f'mul i64 {threads}, {private}')}")
     start = call_runtime(f, "workspace", "ptr", f"i64 {total}")
     leave_if(f, f.let(f"icmp eq ptr {start}, null"), "failed")
@@ -81,47 +81,6 @@ def _threads(f: Function) -> str:
 def _further_threads(f: Function) -> str:
     count = f.intrinsic("smin.i64", "i64", f"i64 {_threads(f)}", f"i64 {FURTHER_THREADS.extent}")
     return f.let(f"sub i64 {count}, 1")
-
-
-def used_registers(body: Block) -> set[Register]:
-    """The registers that something with an effect depends on."""
-    used: set[Register] = set()
-
-    def visit(block: Block) -> None:
-        used.update(block.results)
-        for instruction in reversed(block.instructions):
-            if _is_needed(instruction, used):
-                for inner in instruction.blocks:
-                    visit(inner)
-                used.update(instruction.operands)
-
-    visit(body)
-    return used
-
-
-def _is_needed(instruction: Instruction, used: set[Register]) -> bool:
-    return bool(instruction.blocks) or not instruction.results or not used.isdisjoint(instruction.results)
-
-
-def _has(block: Block, op: ControlOp) -> bool:
-    return any(x.op == op or any(_has(inner, op) for inner in x.blocks) for x in block.instructions)
-
-
-def _only_launches(block: Block) -> bool:
-    """Whether all the work is in tasks, so that the rest gains nothing from being optimised."""
-    work = [x for x in block.instructions if x.blocks or not x.results]
-    return bool(work) and all(x.op == "tasks" or (x.op == "for" and _only_launches(*x.blocks)) for x in work)
-
-
-def _multiples(body: Block, used: set[Register]) -> dict[Register, Register]:
-    """The products of a loop's counter, each with the factor that the loop does not change."""
-    counter, found = body.parameters[0], {}
-    for op, results, operands, _ in body.instructions:
-        if op == "mul" and counter in operands and results[0] in used:
-            factor = operands[operands[0] is counter]
-            if factor.depth < counter.depth:
-                found[results[0]] = factor
-    return found
 
 
 class Emitter:
@@ -146,7 +105,7 @@ class Emitter:
         f.begin("failed")
         f.do("ret i32 1")
         listed = ", ".join(["ptr %context", *map(self.typed, parameters)])
-        hurry = " noinline optnone" * _only_launches(procedure.body)
+        hurry = " noinline optnone" * only_launches(procedure.body)
         f.define(self.name, f"hidden i32 @{self.name}({listed}) {FUNCTION_ATTRIBUTES}{hurry}")
 
     def operand(self, register: Register) -> Operand:
@@ -165,7 +124,7 @@ class Emitter:
 
     def block(self, block: Block) -> list[str]:
         for instruction in block.instructions:
-            if _is_needed(instruction, self.used):
+            if is_needed(instruction, self.used):
                 name = self._instruction(instruction)
                 if name is not None:
                     self.names[instruction.results[0]] = name
@@ -288,12 +247,12 @@ class Emitter:
         f, (body,) = self.f, instruction.blocks
         counter, *carried = body.parameters
         head, after, type = f.fresh("loop"), f.fresh("after"), self.type(counter)
-        is_cpu, is_innermost = isinstance(self.target, CpuTarget), not _has(body, "for")
+        is_cpu, is_innermost = isinstance(self.target, CpuTarget), not contains(body, "for")
         # LLVM takes a quarter of its time to reduce strength, which x86's addresses let us do simply.
         reduces = isinstance(self.target, CpuTarget) and self.target.architecture == "x86_64"
         steps = {counter: "1"}
         if reduces and is_innermost:
-            steps |= {x: self.operand(step).name for x, step in _multiples(body, self.used).items()}
+            steps |= {x: self.operand(step).name for x, step in multiples(body, self.used).items()}
 
         def times(trips: str, x: Register) -> str:
             if trips.isdigit() and steps[x].isdigit():

@@ -90,15 +90,17 @@ class Stage:
         """The stage with variables replaced in every index. The caller sets the new axes."""
         renamed = buffers or {}
         new = reindexer(lambda index: substitute(index, values), renamed, self.expressions())
+        stage = self.with_expressions(new)
+        stores = (
+            x._replace(buffer=renamed.get(x.buffer, x.buffer), index=substitute(x.index, values))
+            for x in stage.stores
+        )
+        return replace(stage, stores=tuple(stores))
+
+    def with_expressions(self, new: Callable[[Expr], Expr]) -> Stage:
         stores = tuple(
-            Store(
-                renamed.get(store.buffer, store.buffer),
-                substitute(store.index, values),
-                new(store.value),
-                None if store.offset is None else new(store.offset),
-                None if store.condition is None else new(store.condition),
-            )
-            for store in self.stores
+            Store(x.buffer, x.index, new(x.value), *(None if y is None else new(y) for y in x[3:]))
+            for x in self.stores
         )
         inputs, initials, combiner = (
             tuple(map(new, part)) for part in (self.inputs, self.initials, self.combiner)

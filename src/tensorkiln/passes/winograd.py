@@ -40,7 +40,7 @@ def use_winograd(graph: Graph, weights: WeightStore, set_up: GraphBuilder) -> Gr
             return None
         if weight := weight_behind(node.operands[1]):
             (filters,) = weights.derive(
-                rewriter.b, set_up, weight, (weight.untransposed(range(4)), 16), _filters
+                rewriter.b, set_up, weight, (weight.untransposed(range(4)), "winograd"), _filters
             )
         else:
             (filters,) = _filters(rewriter.b, operands[1])

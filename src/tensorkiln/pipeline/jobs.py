@@ -71,15 +71,8 @@ def _canonical(kernel: Kernel) -> Kernel:
 
 def _with_equal_nodes_shared(stage: Stage) -> Stage:
     by_content: dict[tuple[Any, ...], Expr] = {}
-    new: dict[Any, Any] = {None: None}
+    new: dict[Expr, Expr] = {}
     for node in walk(stage.expressions()):
         content = (node.op, node.dtype, tuple(new[operand] for operand in node.operands))
         new[node] = by_content.setdefault(content, Expr(*content))
-    stores = tuple(
-        store._replace(value=new[store.value], offset=new[store.offset], condition=new[store.condition])
-        for store in stage.stores
-    )
-    inputs, initials, combiner = (
-        tuple(new[node] for node in part) for part in (stage.inputs, stage.initials, stage.combiner)
-    )
-    return replace(stage, stores=stores, inputs=inputs, initials=initials, combiner=combiner)
+    return stage.with_expressions(new.__getitem__)

@@ -18,7 +18,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "float_mode.h"
@@ -102,12 +101,6 @@ static struct {
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 typedef struct {
   int64_t spins, start;
 } waiter;
@@ -120,7 +113,7 @@ static int64_t wait_a_moment(waiter *wait) {
   __asm__ volatile("isb"); /* `yield` does nothing on most cores. */
 #endif
   if (++wait->spins % SPINS_PER_CLOCK_READ) return 0;
-  int64_t time = now();
+  int64_t time = tk_nanoseconds();
   if (!wait->start) wait->start = time;
   if (time - wait->start > YIELD_AFTER_NS) sched_yield();
   return time - wait->start;
@@ -328,9 +321,9 @@ void tk_pool_launch(tk_team *team, tk_task task, const void *closure, int64_t co
   launch job = {team, team->last_number += 2, task, closure, count, least(worth, least(threads, count))};
   fit_among_callers(&job, threads);
   if (job.threads < 2) {
-    int64_t began = now();
+    int64_t began = tk_nanoseconds();
     task(closure, 0, count, 0);
-    learn(past, now() - began);
+    learn(past, tk_nanoseconds() - began);
     return;
   }
   job.is_brief = tk_is_brief(worth, job.threads), job.mode = tk_float_mode_read();
@@ -338,8 +331,8 @@ void tk_pool_launch(tk_team *team, tk_task task, const void *closure, int64_t co
   uint64_t before = finished_by_workers(&job), goal = before + (uint64_t)count;
   publish(&job);
   recruit_children(&job, 0);
-  int64_t began = now(), done = drain(&job, 0, 0);
-  if (done) learn(past, (int64_t)((double)(now() - began) * (double)count / (double)done));
+  int64_t began = tk_nanoseconds(), done = drain(&job, 0, 0);
+  if (done) learn(past, (int64_t)((double)(tk_nanoseconds() - began) * (double)count / (double)done));
   goal -= (uint64_t)done;
   if (finished_by_workers(&job) != goal) goal -= (uint64_t)steal(&job, 0);
   /* Looking at a share takes its cursor from its thread's cache, so the caller looks at them all only if the

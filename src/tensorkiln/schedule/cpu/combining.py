@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
+from tensorkiln.ir.index import Index, bounds
 from tensorkiln.ir.kernel import Stage
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
+from tensorkiln.schedule.cpu.nests import Span, nest
 from tensorkiln.schedule.cpu.point import Binding, Context, Lanes, Point
-from tensorkiln.schedule.stages import simple_op
+from tensorkiln.schedule.stages import neutral_initials, simple_op
 
 
 def combine(context: Context, stage: Stage, so_far: State, following: State) -> list[Register]:
@@ -59,3 +62,32 @@ def combine_each(b: LoopsBuilder, states: Sequence[State], join: Callable[[State
             join([b.shuffle(*x, low) for x in own], [b.shuffle(*x, high) for x in own]) for own in pairs
         ]
     return states[0]
+
+
+def in_parts(
+    context: Context,
+    stage: Stage,
+    parts: int,
+    inner: Sequence[Span],
+    binding: Binding,
+    step: Callable[[Binding, State], State],
+    initial: State,
+) -> State:
+    """Elements are dealt in turn to several totals, so that an addition need not wait for the last."""
+    b, count, (var, start, length) = context.b, len(initial), inner[-1]
+    neutral = [b.splat(x, initial[0].lanes) for x in Point(context, binding).values(neutral_initials(stage))]
+
+    def deal(at: Binding, first: Index, elements: int, state: State) -> State:
+        totals = (step({**at, var: first + n}, state[n * count : (n + 1) * count]) for n in range(elements))
+        return [*chain.from_iterable(totals), *state[elements * count :]]
+
+    def line(at: Binding, state: State) -> State:
+        rounds, left = divmod(bounds(length)[0], parts)
+        state = b.fold(rounds, state, lambda n, state: deal(at, start + n * parts, parts, state))
+        return deal(at, start + rounds * parts, left, state)
+
+    state = nest(b, inner[:-1], binding, line, [*initial, *neutral * (parts - 1)])
+    while half := len(state) // count // 2 * count:
+        pairs = ((state[n : n + count], state[half + n : half + n + count]) for n in range(0, half, count))
+        state = [x for pair in pairs for x in combine(context, stage, *pair)]
+    return state

@@ -18,13 +18,14 @@ from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.attention import attend_in_parallel
 from tensorkiln.schedule.cpu.borders import map_in_parallel
-from tensorkiln.schedule.cpu.contractions import ContractSchedule, choose_roles
+from tensorkiln.schedule.cpu.contractions import ContractSchedule
 from tensorkiln.schedule.cpu.maps import MapSchedule
 from tensorkiln.schedule.cpu.nests import Span, size_of, whole
 from tensorkiln.schedule.cpu.operands import is_unpacked
+from tensorkiln.schedule.cpu.orienting import choose_roles
+from tensorkiln.schedule.cpu.parallel_reductions import reduce_in_parallel
 from tensorkiln.schedule.cpu.pieces import cut_at_conditions
 from tensorkiln.schedule.cpu.point import Context
-from tensorkiln.schedule.cpu.reductions import reduce_in_parallel
 from tensorkiln.schedule.cpu.resident import run_resident
 from tensorkiln.schedule.cpu.rows import run_by_rows
 from tensorkiln.schedule.cpu.scans import scan_in_parallel

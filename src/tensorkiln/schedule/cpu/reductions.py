@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from tensorkiln.ir.index import (
@@ -15,16 +13,13 @@ from tensorkiln.ir.index import (
     bounds,
     ceil_divide,
     estimate,
-    flatten,
-    product,
     stride_of,
     substitute,
 )
 from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops_builder import State
-from tensorkiln.ir.scalar import argument
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.combining import accumulate, combine, combine_each, halve
+from tensorkiln.schedule.cpu.combining import accumulate, combine, combine_each, halve, in_parts
 from tensorkiln.schedule.cpu.long_sums import in_runs, long_sums
 from tensorkiln.schedule.cpu.maps import emit_map
 from tensorkiln.schedule.cpu.narrowing import may_hold, narrowed
@@ -42,14 +37,12 @@ from tensorkiln.schedule.cpu.nests import (
 )
 from tensorkiln.schedule.cpu.pieces import unpadded
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.tasks import in_parallel, task_points
 from tensorkiln.schedule.cpu.vectorising import Body, Vectors, fit_lanes
 from tensorkiln.schedule.masks import where_results_are_used, without_masked_terms
 from tensorkiln.schedule.powers import power_of_two_below
 from tensorkiln.schedule.stages import neutral_initials, with_results, written_by
 
 _LATENCY_CYCLES = 3
-_LEVELS = 3  # How often a reduction may be split into partial results.
 
 
 class Accumulation(NamedTuple):
@@ -95,7 +88,6 @@ class ReduceSchedule:
         length, target, ops = points(inner), self.context.target, len(self.stage.combiner)
         finish = self.finish.cycles(None, 1)
         costs = {ReduceChoice(None, 1): max(self.step.cycles(None, 1), _LATENCY_CYCLES) * length + finish}
-        # Finishing together takes longer to compile, so it must be a fair part of much work.
         may_join = length <= tuning.JOINED_LENGTH and not self.used and not long_sums(self.stage, inner, 1)
         joined = [x for x in spans[-1:] if may_join and isinstance(size_of(inner), int) and x.length != 1]
         for span in (*reversed(spans), *(reversed(inner) if self.stage.commutative else ())):
@@ -162,7 +154,7 @@ class ReduceSchedule:
             def reduce(part: Sequence[Span], so_far: State) -> State:
                 if self.parts == 1 or not isinstance(part[-1].length, int):
                     return nest(b, part, at, step, so_far, self.unroll)
-                return self._in_parts(part, at, step, so_far)
+                return in_parts(self.context, self.stage, self.parts, part, at, step, so_far)
 
             totals = self._if_used(
                 at, lanes, initial, partial(in_runs, self.context, self.stage, inner, 1, at, initial, reduce)
@@ -201,37 +193,6 @@ class ReduceSchedule:
 
         with b.fence():
             nest(b, outer, binding, line if self.is_horizontal or along is None else line_or_edge)
-
-    def _in_parts(
-        self, inner: Sequence[Span], binding: Binding, step: Callable[[Binding, State], State], initial: State
-    ) -> State:
-        """Elements are dealt in turn to several totals, so that an addition need not wait for the last."""
-        b, count, (var, start, length) = self.context.b, len(initial), inner[-1]
-        neutral = [
-            b.splat(x, initial[0].lanes)
-            for x in Point(self.context, binding).values(neutral_initials(self.stage))
-        ]
-
-        def deal(at: Binding, first: Index, elements: int, state: State) -> State:
-            totals = (
-                step({**at, var: first + n}, state[n * count : (n + 1) * count]) for n in range(elements)
-            )
-            return [*chain.from_iterable(totals), *state[elements * count :]]
-
-        def line(at: Binding, state: State) -> State:
-            rounds, left = divmod(bounds(length)[0], self.parts)
-            state = b.fold(
-                rounds, state, lambda n, state: deal(at, start + n * self.parts, self.parts, state)
-            )
-            return deal(at, start + rounds * self.parts, left, state)
-
-        state = nest(b, inner[:-1], binding, line, [*initial, *neutral * (self.parts - 1)])
-        while half := len(state) // count // 2 * count:
-            pairs = (
-                (state[n : n + count], state[half + n : half + n + count]) for n in range(0, half, count)
-            )
-            state = [x for pair in pairs for x in combine(self.context, self.stage, *pair)]
-        return state
 
     def _together(self, outputs: Span, inner: Sequence[Span], binding: Binding) -> None:
         """The lanes of several outputs' totals are combined at once, which leaves those in one vector."""
@@ -336,61 +297,3 @@ class ReduceSchedule:
         final = nest(b, others, binding, line, state)
         total = halve(self.context, stage, final[:count], narrow)
         return combine(self.context, stage, total, final[count:]) if needs_narrow else total
-
-
-def reduce_in_parallel(context: Context, stage: Stage, *, levels: int = _LEVELS) -> None:
-    """Splits a reduction that is long, or has too few outputs for the threads, into partial results first.
-
-    The split depends on the sizes alone, so the result is the same at every thread count.
-    """
-    b, spans, inner = context.b, whole(stage.axes), whole(stage.inner)
-    schedule = ReduceSchedule(context, stage, spans, inner)
-    length, outputs, cycles = points(inner), points(spans), schedule.cycles
-    width = schedule.choice.lanes * schedule.chains
-    chunk: float = tuning.LONGEST_CHAIN * (width if schedule.is_horizontal else 1)
-    least_task = 1 if schedule.is_horizontal else max((schedule.grain(span.var) for span in spans), default=1)
-    least_chunk = 4 * width if schedule.is_horizontal else 8 * tuning.STREAMED_ROWS
-    is_parallel = task_points(outputs, cycles) < math.inf
-    if is_parallel and outputs < least_task * tuning.FEW_TASKS:
-        chunk = min(chunk, max(task_points(length, cycles * outputs / length), least_chunk))
-    is_static = all(isinstance(span.length, int) for span in inner)
-    # A size that is known only at run time may be huge; rows of a matrix are rarely so.
-    may_be_long = (
-        not is_static
-        and levels > 1
-        and (outputs < least_task * tuning.FEW_TASKS or not schedule.is_horizontal)
-    )
-    if not stage.commutative or levels == 0 or not (length > chunk or may_be_long):
-        ordered = sorted(spans, key=lambda span: span.var == schedule.choice.var)
-
-        def grain(var: Var) -> int:
-            """Partial results lie in the cache, so their rows need not be long to be read fast."""
-            return schedule.grain(var) if levels == _LEVELS else min(schedule.grain(var), width)
-
-        in_parallel(b, ordered, cycles, grain, lambda piece: schedule.run(piece, inner), work=size_of(inner))
-        return
-
-    chunks = cut(sorted(inner, key=lambda span: span.var == schedule.choice.var), chunk, schedule.grain)
-    number = Var(f"chunk{levels}", chunks.pieces)
-    shape = [axis.extent for axis in stage.axes]
-    output = flatten([axis.value for axis in stage.axes], shape)
-    place: Index = (
-        output * number.extent + number.value
-        if schedule.is_horizontal
-        else number.value * product(shape) + output
-    )
-    partials = [context.scratch(x.dtype, number.extent * product(shape), shared=True) for x in stage.inputs]
-    stores = tuple(Store(buffer, place, argument(n, buffer.dtype)) for n, buffer in enumerate(partials))
-    schedule.stage = replace(schedule.stage, initials=neutral_initials(stage), stores=stores)
-
-    def some_chunks(piece: list[Span]) -> None:
-        def one(at: Binding, state: State) -> State:
-            schedule.run(piece[1:], chunks.piece(at[number]), at)
-            return state
-
-        nest(b, piece[:1], {}, one)
-
-    ordered = [*whole([number]), *sorted(spans, key=lambda span: span.var == schedule.choice.var)]
-    in_parallel(b, ordered, cycles * min(chunk / length, 1), schedule.grain, some_chunks)
-    inputs = tuple(load(buffer, place) for buffer in partials)
-    reduce_in_parallel(context, replace(stage, inner=(number,), inputs=inputs), levels=levels - 1)

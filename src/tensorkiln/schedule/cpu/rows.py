@@ -14,9 +14,10 @@ from tensorkiln.ir.loops_builder import State
 from tensorkiln.ir.scalar import Access, Buffer, Expr, rewrite
 from tensorkiln.schedule.choosing import Chooser
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.contractions import ContractSchedule, choose_roles, orientations
+from tensorkiln.schedule.cpu.contractions import ContractSchedule
 from tensorkiln.schedule.cpu.maps import MapSchedule
 from tensorkiln.schedule.cpu.nests import Span, block_of, cut, nest, points, size_of, whole
+from tensorkiln.schedule.cpu.orienting import choose_roles, orientations
 from tensorkiln.schedule.cpu.point import Binding, Context
 from tensorkiln.schedule.cpu.reductions import ReduceSchedule
 from tensorkiln.schedule.cpu.tasks import in_parallel
@@ -102,17 +103,14 @@ def _in_blocks(stage: Stage, temporaries: dict[Buffer, Buffer], row: Var, is_by_
             *(x * estimate(row.extent) if is_by_columns else x for x in node.operands),
         )
 
-    new = rewrite(stage.expressions(), moved)
-    stores = tuple(
-        x._replace(buffer=temporaries[x.buffer], index=place(x.buffer, x.index), value=new[x.value])
+    stage = stage.with_expressions(rewrite(stage.expressions(), moved).__getitem__)
+    stores = (
+        x._replace(buffer=temporaries[x.buffer], index=place(x.buffer, x.index))
         if x.buffer in temporaries
-        else x._replace(value=new[x.value])
+        else x
         for x in stage.stores
     )
-    inputs, initials, combiner = (
-        tuple(new[x] for x in part) for part in (stage.inputs, stage.initials, stage.combiner)
-    )
-    return replace(stage, stores=stores, inputs=inputs, initials=initials, combiner=combiner)
+    return replace(stage, stores=tuple(stores))
 
 
 def _row_stage(context: Context, stage: Stage, row: Var, runs: int) -> _RowStage:

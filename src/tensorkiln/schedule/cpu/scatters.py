@@ -37,8 +37,8 @@ from tensorkiln.schedule.cpu.nests import (
     vector_loop,
     whole,
 )
+from tensorkiln.schedule.cpu.parallel_reductions import reduce_in_parallel
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
-from tensorkiln.schedule.cpu.reductions import reduce_in_parallel
 from tensorkiln.schedule.cpu.tasks import in_parallel, positive
 from tensorkiln.schedule.cpu.vectorising import Body, choose_vectors
 from tensorkiln.schedule.powers import power_of_two_below

@@ -44,18 +44,11 @@ def _relocated(stage: Stage, moves: dict[Buffer, tuple[Buffer, Index]]) -> Stage
         return load(*locate(*node.op[:2]), node.op.guards, *node.operands)
 
     new = rewrite(stage.expressions(), moved)
-    stores = tuple(
-        Store(
-            *locate(x.buffer, x.index),
-            new[x.value],
-            *(None if y is None else new[y] for y in (x.offset, x.condition)),
-        )
-        for x in stage.stores
+    stage = stage.with_expressions(new.__getitem__)
+    return replace(
+        stage,
+        stores=tuple(Store(*locate(x.buffer, x.index), x.value, x.offset, x.condition) for x in stage.stores),
     )
-    inputs, initials, combiner = (
-        tuple(new[x] for x in part) for part in (stage.inputs, stage.initials, stage.combiner)
-    )
-    return replace(stage, stores=stores, inputs=inputs, initials=initials, combiner=combiner)
 
 
 def spill(context: Context, rows: Rows, temporaries: Sequence[Buffer]) -> Rows:
