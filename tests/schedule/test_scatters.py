@@ -201,3 +201,12 @@ def test_one_window_is_added_in_vectors():
     numbers = lax.ScatterDimensionNumbers((0,), (), (0,))
     source = lower(lambda *xs: lax.scatter_add(*xs, numbers), normal((99,)), np.array([5]), normal((64,)))
     assert max(x.results[0].lanes for x in instructions(source, "add")) >= 8
+
+
+def test_a_hash_of_positions_that_wraps_leaves_the_number_of_updates_alone():
+    def buckets(positions):
+        return (positions * 0x2545F4914F6CDD1D >> 2) & 15
+
+    x = np.arange(1, 41)
+    (found,) = run(lambda x: jax.numpy.zeros(16, x.dtype).at[buckets(lax.iota(x.dtype, 40))].add(x), x)
+    np.testing.assert_array_equal(found, np.bincount(buckets(np.arange(40)), x, 16))

@@ -47,6 +47,8 @@ from tensorkiln.ir.opcodes import Opcode, is_opcode
 
 # Enough for the widest vector that any schedule loads.
 _ZEROS_BYTES = 2048
+# A multiple of a loop's counter may end the loop in its place, if it cannot wrap as a hash of positions does.
+_MOST_TESTED_STEP = 1 << 20
 # These stand for the workspace's shared part, its first private part and the thread's own, and their size.
 _SHARED, _PRIVATE, _OWN = (Register(DType.U8, 1, 0, is_pointer=True) for _ in range(3))
 _PRIVATE_BYTES = Register(DType.I64, 1, 0)
@@ -260,9 +262,8 @@ class Emitter:
             return trips if x is counter or trips == "0" else f.let(f"mul {type} {trips}, {steps[x]}")
 
         firsts = [times(start, x) for x in steps]
-        tested = next(
-            (x for x in steps if x is not counter and steps[x].isdigit() and int(steps[x])), counter
-        )
+        constants = {x: int(step) for x, step in steps.items() if x is not counter and step.isdigit()}
+        tested = next((x for x, step in constants.items() if 0 < step <= _MOST_TESTED_STEP), counter)
         limit = times(stop, tested)
         before = f.block
         if may_be_empty:
