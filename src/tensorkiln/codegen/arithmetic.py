@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.base.dtypes import DType
-from tensorkiln.base.targets import GpuTarget, Target
+from tensorkiln.base.dtypes import DType, unsigned
+from tensorkiln.base.targets import CpuTarget, GpuTarget, Target
 from tensorkiln.codegen.writer import Function, Operand, intrinsic_suffix, literal, type_of, vector_of
 from tensorkiln.ir.opcodes import Opcode
 
@@ -64,7 +64,25 @@ def _float(f: Function, op: str, operands: Sequence[Operand], target: Target) ->
         return f.let(f"fcmp {_FLOAT_PREDICATES[op]} {x}, {y.name}")
     if op in _FLOAT_INSTRUCTIONS:
         return f.let(f"{_FLOAT_INSTRUCTIONS[op]} {x}, {y.name}")
+    is_x86 = isinstance(target, CpuTarget) and target.architecture == "x86_64"
+    if op in ("max", "min") and is_x86 and x.bits is None and y.bits is None:
+        return _extremum(f, op, x, y)
     return _intrinsic(f, _FLOAT_INTRINSICS[op], *operands)
+
+
+def _extremum(f: Function, op: str, x: Operand, y: Operand) -> str:
+    """x86 gives the second operand for a NaN or a tie. The bits of both orders together are the right result.
+
+    That is half as long as LLVM's own way. For `max`, it is a clear sign bit that wins.
+    """
+    bits, predicate, parts = unsigned(x.dtype.bits), "ogt" if op == "max" else "olt", []
+    type, sign = type_of(bits, x.lanes), literal((op == "max") << bits.bits - 1, bits, x.lanes).name
+    for first, second in ((x, y), (y, x)):
+        wins = f.value(f"fcmp {predicate} {first}, {second.name}", DType.BOOL, x.lanes)
+        chosen = f.let(f"bitcast {x.type} {f.let(f'select {wins}, {first}, {second}')} to {type}")
+        parts.append(f.let(f"xor {type} {chosen}, {sign}"))
+    joined = f.let(f"xor {type} {f.let(f'or {type} {parts[0]}, {parts[1]}')}, {sign}")
+    return f.let(f"bitcast {type} {joined} to {x.type}")
 
 
 def _integer(f: Function, op: str, operands: Sequence[Operand], target: Target) -> str:

@@ -250,7 +250,7 @@ class _ManyRows(_FewRows):
         registers, length = self.context.target.vector_registers, rows[-1].extent
         costs = {}
         for vectors in range(2, registers // 16 + 3):
-            tile = Tile(min((registers - 2) // vectors - 1, _MOST_LINES), vectors, self.lanes)
+            tile = Tile(min((registers - 1) // vectors - 1, _MOST_LINES), vectors, self.lanes)
             padded = length + -length % tile.columns if isinstance(length, int) else 0
             costs[tile] = (padded or _LIKELY_ROWS + tile.columns / 2) * (1 + 1.2 / vectors + 1 / tile.rows)
         self.tile = self.context.chooser.cheapest("attention's register tile", costs)

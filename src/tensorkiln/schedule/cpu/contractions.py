@@ -90,11 +90,10 @@ class ContractSchedule:
         cycles *= self._vector_cycles(estimate(height)) * estimate(height) / estimate(self.row.extent)
         is_static = all(isinstance(axis.extent, int) for axis in sizes)
         self.is_parallel = is_parallel and (cycles >= tuning.PARALLEL_CYCLES or not is_static)
-        self.most_tasks = (
-            min(int(cycles) // (2 * tuning.TASK_CYCLES), tuning.MOST_TASKS)
-            if is_static
-            else tuning.MOST_TASKS
-        )
+        # Few rows wait for the right operand, and so have more time to share than their arithmetic shows.
+        waits = 1 + tuning.STREAMED_WORD_CYCLES / max(estimate(height), 1) * (stage.words is None)
+        tasks = int(cycles * waits) // (2 * tuning.TASK_CYCLES)
+        self.most_tasks = min(tasks, tuning.MOST_TASKS) if is_static else tuning.MOST_TASKS
         spare = context.target.vector_registers - registers_of(self.tile, context.target, demand)
         self.is_apart = spare < tuning.SPARE_REGISTERS and points(whole(stage.inner)) >= tuning.APART_TERMS
         blocks = block_costs(
