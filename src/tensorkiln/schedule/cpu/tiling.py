@@ -107,8 +107,8 @@ def block_costs(
 
     def cost(tiles: int, strips: int) -> float:
         tasks = batch * math.ceil(height / tiles) * math.ceil(width / strips)
-        packing = (4 if packs_right else 1) / (tiles * tile.rows)
-        packing += (6 if packs_left else 0.5) / (strips * tile.columns)
+        packing = (8 if packs_right else 1) / (tiles * tile.rows)
+        packing += (24 if packs_left else 4) / (strips * tile.columns)
         if wanted <= 1:
             return packing
         waits = [

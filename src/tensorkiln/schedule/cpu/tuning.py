@@ -77,7 +77,7 @@ FAR_BYTES = 1 << 20
 # Where each term of the left operand's tile lies in its own cache line, fewer of them stay in L1.
 SPREAD_STRIP_BYTES = 32 * 1024
 # A block has at most this many rows and columns. Tall blocks spread the cost of packing.
-BLOCK_ROWS = 512
+BLOCK_ROWS = 528  # 512, in whole tiles.
 BLOCK_COLUMNS = 512
 # With so few rows, the right operand is not read often enough to pay for packing it.
 UNPACKED_ROWS = CPUS.unpacked_rows
