@@ -119,6 +119,7 @@ class ContractSchedule:
     def run(self, binding: Binding | None = None) -> None:
         b, tile, chunks = self.context.b, self.tile, self.operands.chunks.pieces
         may_split = isinstance(chunks, int) and not (self.operands.is_long or self.used or self.counted)
+        may_split &= estimate(self.operands.depth) >= tuning.LEAST_PART_TERMS
         division = Division(
             [axis.extent for axis in self.batch],
             Blocks(self.row, tile.rows, self.block_rows // tile.rows),

@@ -51,9 +51,9 @@ class Blocks(NamedTuple):
     def count(self) -> Index:  # type: ignore[override]  # Hides `tuple.count`, which nothing needs.
         return ceil_divide(self.tiles, self.size)
 
-    def at_least(self, b: LoopsBuilder, tasks: Index, others: Index) -> Blocks:
-        """Blocks that make about so many tasks, if each makes `others`. They never grow."""
-        wanted = positive(b, ceil_divide(tasks, positive(b, others)))
+    def shrunk(self, b: LoopsBuilder, tasks: Index, others: Index) -> Blocks:
+        """Blocks for up to so many tasks, each making `others`. A few more would take a further round."""
+        wanted = positive(b, tasks // positive(b, others))
         return self._replace(size=positive(b, ceil_divide(self.tiles, wanted), self.size))
 
     def piece(self, b: LoopsBuilder, number: Index) -> Span:
@@ -102,19 +102,20 @@ class Division(NamedTuple):
 
     def run_in_parallel(self, context: Context, body: Callable[[Task], None]) -> None:
         b, batch, (down, across) = context.b, product(self.batch), self[1:3]
-        wanted = minimum((b.thread_count() - 1) * tuning.TASKS_FOR_A_THREAD, self.most_tasks)
+        threads = b.thread_count()  # The largest blocks are already right for two.
+        wanted = minimum(minimum(threads, 2 * threads - 3) * tuning.TASKS_FOR_A_THREAD, self.most_tasks)
         if bounds(product(self._shape))[0] >= self.most_tasks:
             pass
         elif self.feeding.left is not Left.IN_PLACE and self.feeding.right is not Right.PACKED:
             # Each task packs its own part of an operand, so that operand is divided before the other.
-            down = down.at_least(b, wanted, batch * across.count)
-            across = across.at_least(b, wanted // 2, batch * down.count)
+            down = down.shrunk(b, wanted, batch * across.count)
+            across = across.shrunk(b, wanted // 2, batch * down.count)
         else:
-            across = across.at_least(b, wanted, batch * down.count)
+            across = across.shrunk(b, wanted, batch * down.count)
             if (is_split := self._is_split(wanted)) != 0:
                 self._replace(across=across)._run_in_parts(context, wanted, is_split, self.across, body)
                 return
-            down = down.at_least(b, self._for_rows(wanted), batch * across.count)
+            down = down.shrunk(b, self._for_rows(wanted), batch * across.count)
         own = self._replace(down=down, across=across)
         b.tasks(product(own._shape), lambda number: body(own._task(b, number)))
 
@@ -151,7 +152,7 @@ class Division(NamedTuple):
             are_made = b.variable(b.index(is_split - are_added), 2)
             count = positive(b, are_made * self.chunks, self.chunks)
             others = product(self.batch) * self.across.count * count
-            own = self._replace(down=self.down.at_least(b, self._for_rows(wanted), others))
+            own = self._replace(down=self.down.shrunk(b, self._for_rows(wanted), others))
 
             def one(number: Index) -> None:
                 task = own._task(b, b.variable(b.index(number // count), product(own._shape)))

@@ -113,11 +113,12 @@ UNROLLED_WORD_OPS = 64
 FEW_ROWS = 2
 # A product is cut into at least this many tasks if it can be, so that threads finish together.
 PRODUCT_TASKS = 16
-# With more threads, its blocks shrink at run time until each further one has this many.
+# With more threads, its blocks shrink at run time until each has about this many.
 TASKS_FOR_A_THREAD = 4
-# Then tasks may take one chunk of the sum each, if there are so many and all their results fit in this.
+# Then tasks may take one chunk of the sum each, if there are so many, so long, whose results fit in this.
 LEAST_PARTS = 3
-PARTS_BYTES = 4 << 20
+LEAST_PART_TERMS = 48
+PARTS_BYTES = 16 << 20
 # A tile that leaves fewer registers than this free is a function of its own, unless its sum is shorter.
 SPARE_REGISTERS = 12
 APART_TERMS = 24
