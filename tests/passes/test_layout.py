@@ -78,3 +78,13 @@ def test_the_coordinates_of_pairs_of_points_are_put_apart(is_first):
     assert ops_in(optimized(distances, x, y).body)["stored"] == 1
     assert not ops_in(optimized(distances, x[:4], y).body)["stored"]
     assert_same(run(distances, x, y), [distances(x, y)])
+
+
+@pytest.mark.parametrize(("trips", "copies"), [(3, 0), (40, 1)])
+def test_one_row_pays_for_panels_only_in_a_long_loop(trips, copies):
+    def power(v, matrix):
+        return lax.fori_loop(0, trips, lambda _, v: v @ matrix, v)
+
+    v, matrix = whole(100), np.roll(np.eye(100, dtype="f4"), 1, 1)
+    assert ops_in(optimized(power, v, matrix).body)["stored"] == copies
+    assert_same(run(power, v, matrix), [np.roll(v, trips)])

@@ -36,7 +36,7 @@ def test_the_inputs_of_all_steps_are_multiplied_first(target, reverse, subscript
     assert_same(build(run, inputs, matrix, target=target)(inputs, matrix), [wanted])
 
 
-def test_not_if_the_matrix_changes_or_few_steps_are_read_or_the_results_are_huge():
+def test_not_if_the_matrix_changes_or_few_steps_are_read_or_the_results_are_large():
     def changing(inputs, matrix):
         return lax.scan(lambda matrix, x: (matrix + (x @ matrix)[0], None), matrix, inputs)[0]
 
@@ -46,4 +46,5 @@ def test_not_if_the_matrix_changes_or_few_steps_are_read_or_the_results_are_huge
     small, matrix = np.zeros((100, 3, 20), "f4"), np.zeros((20, 3000), "f4")
     assert products_in_loop(changing, small, matrix) == 1
     assert [products_in_loop(reading(trips), small, matrix) for trips in (100, 20)] == [0, 1]
+    assert products_in_loop(reading(100), small[..., :4], matrix[:4]) == 1
     assert products_in_loop(reading(1000), np.zeros((1000, 3, 20), "f4"), matrix) == 1

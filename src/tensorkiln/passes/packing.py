@@ -23,6 +23,7 @@ from tensorkiln.ir.graph_builder import GraphBuilder
 from tensorkiln.ir.index import Index, Var, estimate, flatten, is_at_most, product, stride_of
 from tensorkiln.ir.positions import source_position
 from tensorkiln.passes.constants import is_widening, static
+from tensorkiln.passes.control_flow import trip_count
 from tensorkiln.passes.matrix_products import in_panels
 from tensorkiln.passes.rewriting import Rewriter
 from tensorkiln.passes.weights import Weight, WeightStore, is_view, weight_behind
@@ -33,6 +34,8 @@ _LEAST_BYTES = 8 * 1024
 _LARGE_BYTES = 512 * 1024
 # A depthwise filter that is read more often than this is worth a copy with its channels last.
 _FEW_READS = 4
+# For a single row, so few trips do not pay for a copy.
+_FEW_TRIPS = 16
 
 
 class _Panels(NamedTuple):
@@ -57,6 +60,8 @@ class Packer:
         self, graphs: Iterable[Graph], family: TargetFamily, shared: WeightStore, set_up: GraphBuilder
     ) -> None:
         self._family, self._shared, self._set_up = family, shared, set_up
+        graphs = list(graphs)
+        self._seldom_run = {node for graph in graphs for node in _in_short_loops(graph)}
         layouts: dict[object, set[object]] = defaultdict(set)
         for weight, panels in (use for graph in graphs for use in self._uses_of_weights(graph)):
             layouts[self._shared.identity(weight)].add(panels and _layout(weight, panels))
@@ -105,7 +110,7 @@ class Packer:
         return self._shared.derive(b, self._set_up, weight, _layout(weight, panels), pack)[0]
 
     def _pays_before_a_loop(self, old: Value, node: Node, panels: _Panels) -> bool:
-        if old.depth == node.results[0].depth:
+        if old.depth == node.results[0].depth or (panels.rows == 1 and node in self._seldom_run):
             return False
         is_plain = panels.axes[-1] == old.rank - 1 and not isinstance(old.op, g.Transpose)
         is_large = estimate(old.size) * old.dtype.itemsize >= _LARGE_BYTES
@@ -113,6 +118,13 @@ class Packer:
             is_plain and is_at_most(panels.rows, self._family.unpacked_rows)
         )
         return not _is_view_of_many(old) and not (is_large and is_seldom_read)
+
+
+def _in_short_loops(graph: Graph) -> Iterator[Node]:
+    for loop in graph.body.nodes:
+        if isinstance(loop.op, g.While):
+            trips = trip_count(loop.regions[0], loop.regions[1], loop.operands)
+            yield from loop.regions[1].nodes if trips is not None and is_at_most(trips, _FEW_TRIPS) else ()
 
 
 def _panels_for(node: Node, panel_bytes: int) -> _Panels | None:

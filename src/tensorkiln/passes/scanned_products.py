@@ -8,7 +8,7 @@ from __future__ import annotations
 from tensorkiln.ir import graph as g
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.graph_builder import GraphBuilder
-from tensorkiln.ir.index import estimate, is_at_most, product
+from tensorkiln.ir.index import estimate, is_at_most, maximum, product
 from tensorkiln.passes.control_flow import trip_count
 from tensorkiln.passes.rewriting import Rewriter, rewrite
 
@@ -55,6 +55,9 @@ def _scanned(node: Node, side: int) -> Value | None:
         return None
     own = node.op.left_labels if side else node.op.right_labels
     rows = product(size for axis, size in enumerate(result.shape) if axis not in own)
-    is_worth_it = is_at_most(rows, _FEW_ROWS) and not is_at_most(matrix.size, _LEAST_MATRIX)
+    # It saves reading the matrix, and costs writing and reading the result.
+    is_worth_it = is_at_most(rows, _FEW_ROWS) and is_at_most(
+        maximum(2 * result.size, _LEAST_MATRIX), matrix.size
+    )
     is_fixed = max(matrix.depth, x.operands[0].depth) < result.depth
     return x if is_worth_it and is_fixed and isinstance(result.size, int) else None

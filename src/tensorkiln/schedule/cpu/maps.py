@@ -28,7 +28,7 @@ _BAND = 64
 # A long band is shared among tasks, in strips of at least so many columns.
 _STRIP = 512
 # Beyond L2, a tile is a whole band, and so wide that the other operands and the result stream along it.
-_LARGE_POINTS = 2 << 20
+_LARGE_BYTES = 8 << 20
 _LARGE_WIDTH = 256
 
 _Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the columns.
@@ -162,15 +162,10 @@ class MapSchedule:
     def _tiles(self, across: Span, along: Span, binding: Binding) -> None:
         b = self.context.b
         width = max(_TILE, self.choice.lanes)
-        is_large = (
-            estimate(across.length) >= _BAND and points(whole([across.var, along.var])) >= _LARGE_POINTS
-        )
-        if (
-            self.context.chooser.by_rule(
-                "its tiles", *(("large", "small") if is_large else ("small", "large"))
-            )
-            == "large"
-        ):
+        nbytes = points(whole([across.var, along.var])) * self.transposed[0].dtype.itemsize
+        is_large = estimate(across.length) >= _BAND and nbytes >= _LARGE_BYTES
+        sizes = ("large", "small") if is_large else ("small", "large")
+        if self.context.chooser.by_rule("its tiles", *sizes) == "large":
             height, width = _BAND, max(_LARGE_WIDTH, width)
             one_tile = self._buffered_tile(height, width, binding)
         else:
