@@ -115,7 +115,9 @@ def test_the_simulator_runs_on_aarch64(tmp_path):
     ("processor", "target"),
     [("Nehalem", "x86-64-v2"), ("Haswell", "x86-64-v3"), ("Haswell,-xsave", "x86-64-v2")],
 )
-def test_an_older_x86_chooses_its_variant_and_runs_it(tmp_path, processor, target):
+def test_an_older_x86_chooses_its_variant_and_runs_it(tmp_path, monkeypatch, processor, target):
+    # It would make NumPy use the real processor's instructions on the emulated one.
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     for name in MODELS:
         (tmp_path / f"{name}.kiln").write_bytes(compiled(name))
         np.savez(tmp_path / f"{name}.in.npz", *model(name)[1])
