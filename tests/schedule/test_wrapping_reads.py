@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tensorkiln.base.targets import CPU_TARGETS
 from tensorkiln.schedule.cpu.pieces import cut_at_conditions
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import compiled, lower
@@ -29,7 +30,7 @@ def test_a_read_that_wraps_once_is_cut_there(target, window, lengths):
     x = whole(37, most=1000)
     source = lower(lambda x: jnp.tile(x, 3)[window] + 1, x)
     ((stage,),) = (kernel.stages for kernel in kernels_of(source))
-    assert [piece.axes[0].extent for piece in cut_at_conditions(stage)] == lengths
+    assert [piece.axes[0].extent for piece in cut_at_conditions(stage, CPU_TARGETS[target])] == lengths
     executable = compiled(source, targets=[target])
     for at_end in (True, False):
         assert_same(executable(guarded(x, at_end=at_end)), [np.tile(x, 3)[window] + 1])

@@ -16,6 +16,8 @@ class TargetFamily:
     products_share_rows: bool = False
     # Whether an elementwise program stores only its results, whatever that recomputes.
     in_one_pass: bool = False
+    # Whether a product leaves out the tiles that a mask on its result discards.
+    skips_masked_sums: bool = False
     # Whether narrow products are taken as `WordDot`s.
     multiplies_words: bool = False
     # Whether that goes for bf16 too, which is so only if one of the targets has an instruction for it.
@@ -29,6 +31,7 @@ CPUS = TargetFamily(
     panel_bytes=64,
     unpacked_rows=56,
     products_share_rows=True,
+    skips_masked_sums=True,
     multiplies_words=True,
 )
 GPUS = TargetFamily("gpu")

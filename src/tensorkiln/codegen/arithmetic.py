@@ -134,8 +134,19 @@ def _divide(f: Function, op: str, x: Operand, y: Operand, target: Target) -> str
         overflows = f.let(f"and {_compare(f, 'eq', x, x.dtype.limits[0])}, {_compare(f, 'eq', y, -1).name}")
         traps = f.value(f"or {is_zero}, {overflows}", DType.BOOL, x.lanes)
     divisor = f.let(f"select {traps}, {_like(y, 1)}, {y}")
-    result = f.let(f"{instruction} {x}, {divisor}")
+    if x.lanes > 1 and x.dtype.bits <= 32 and isinstance(target, CpuTarget):
+        result = _divide_as_floats(f, op, x, Operand(divisor, y.dtype, y.lanes))
+    else:
+        result = f.let(f"{instruction} {x}, {divisor}")
     return f.let(f"select {is_zero}, {_like(x, -1) if op == 'div' else x}, {x.type} {result}")
+
+
+def _divide_as_floats(f: Function, op: str, x: Operand, y: Operand) -> str:
+    """Vectors have no integer division. In so wide a float, no quotient rounds up to the next integer."""
+    wide = DType.F64 if x.dtype.bits > 16 else DType.F32
+    above, below = (Operand(_convert(f, each, wide), wide, x.lanes) for each in (x, y))
+    quotient = _convert(f, f.value(f"fdiv {above}, {below.name}", wide, x.lanes), x.dtype)
+    return quotient if op == "div" else f.let(f"sub {x}, {f.let(f'mul {y}, {quotient}')}")
 
 
 def _shift(f: Function, instruction: str, x: Operand, amount: Operand, target: Target) -> str:

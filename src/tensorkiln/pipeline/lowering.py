@@ -27,7 +27,9 @@ from tensorkiln.ir.verifying import verify_graph, verify_plan
 from tensorkiln.passes.narrow_products import Narrower
 from tensorkiln.passes.optimize import finish, narrow, simplify, stream_attention
 from tensorkiln.passes.packing import Packer
+from tensorkiln.passes.rewriting import Rule
 from tensorkiln.passes.set_up import bind_weights
+from tensorkiln.passes.symmetric_products import mirror_products
 from tensorkiln.passes.transposed_weights import TransposeSharer
 from tensorkiln.passes.weights import WeightStore
 from tensorkiln.passes.winograd import use_winograd
@@ -114,7 +116,8 @@ def _finish(
         if family.uses_winograd:
             bound = [map_graphs(x, partial(use_winograd, weights=packed, set_up=set_up)) for x in bound]
         packer = Packer((graph for program in bound for graph in graphs_of(program)), family, packed, set_up)
-        programs.extend(map_graphs(program, lambda graph: finish(graph, packer)) for program in bound)
+        rules: list[Rule] = [mirror_products, packer] if family.skips_masked_sums else [packer]
+        programs.extend(map_graphs(program, lambda graph: finish(graph, *rules)) for program in bound)
         ops = (node.op for program in programs for graph in graphs_of(program) for node in graph.body.nodes)
         prepared.extend(dict.fromkeys(op for op in ops if isinstance(op, Prepared)))
         return [op.value for op in prepared]

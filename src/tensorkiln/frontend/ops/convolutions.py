@@ -14,9 +14,12 @@ from tensorkiln.frontend.ops.movement import move_axis, swap_axes
 from tensorkiln.frontend.ops.products import contract
 from tensorkiln.frontend.ops.tensor import Tensor, full, sizes_of, stack, where
 from tensorkiln.frontend.ops.windows import Window
-from tensorkiln.ir.index import Index, ceil_divide, maximum
+from tensorkiln.ir.index import Index, ceil_divide, is_at_most, maximum, product
 
 _MOST_PHASES = 16  # Each is a kernel to compile.
+_FEW_OUTPUTS = 4
+_LANES = 16
+_LEAST_GRADIENT_TAPS = 64
 
 
 def convolve(
@@ -31,6 +34,8 @@ def _convolve(
 ) -> Tensor:
     """The result of the `Dot` is [batch, spatial..., (group,) output feature]."""
     *taps, inputs, outputs = kernel.shape
+    if feature_groups * batch_groups == 1 and _is_gradient_for_few_outputs(x, kernel):
+        return _convolve_with_batch_last(dtype, x, kernel, window)
     spatial, windows = len(taps), window.over(x, full(x.builder, (), 0, x.dtype))
     batch, places = x.shape[0], windows.shape[1 : spatial + 1]
 
@@ -52,6 +57,26 @@ def _convolve(
         kernel = kernel.reshape([*taps, inputs, groups, outputs // groups])
     kernel_labels = [*tap_labels, input_label, *range(spatial + 1, rank)]
     return contract(windows, kernel, labels, kernel_labels, rank, dtype).reshape([batch, *places, outputs])
+
+
+def _is_gradient_for_few_outputs(x: Tensor, kernel: Tensor) -> bool:
+    """In a filter's gradient the taps cover most of the input, and the batch is the layer's channels."""
+    covers = all(is_at_most(x.shape[axis], 4 * taps) for axis, taps in enumerate(kernel.shape[:-2], 1))
+    is_large = is_at_most(_LEAST_GRADIENT_TAPS, product(kernel.shape[:-2]))
+    return (
+        covers and is_large and is_at_most(kernel.shape[-1], _FEW_OUTPUTS) and is_at_most(_LANES, x.shape[0])
+    )
+
+
+def _convolve_with_batch_last(dtype: DType, x: Tensor, kernel: Tensor, window: Window) -> Tensor:
+    """The channels fill the vectors, and lie last in memory already."""
+    spatial, order = x.rank - 2, [x.rank - 1, *range(1, x.rank - 1), 0]
+    turned = Window(*([amounts[axis] for axis in order] for amounts in vars(window).values()))
+    windows = turned.over(x.transpose(order), full(x.builder, (), 0, x.dtype))
+    windows = windows.reshape([*windows.shape[: x.rank], *kernel.shape[:-2]])
+    taps, inputs = range(x.rank, x.rank + spatial), x.rank + spatial
+    labels = [inputs, *range(spatial), spatial + 1, *taps]
+    return move_axis(contract(windows, kernel, labels, [*taps, inputs, spatial], x.rank, dtype), -1, 0)
 
 
 class _Phase(NamedTuple):

@@ -268,15 +268,17 @@ class ContractSchedule:
             previous, results = iter(totals), []
             for place in row_places:
                 (factor,) = Point(context, {**at, self.row: place}).values([left])
-                for vector in across:
-                    if self.dtype.is_float:
-                        results.append(b.apply("fma", factor, vector, next(previous)))
-                    else:
-                        results.append(b.apply("add", b.apply("mul", factor, vector), next(previous)))
+                results += [self._add_product(factor, vector, next(previous)) for vector in across]
             return results
 
         zeros = self._zeros()
         return nest(b, inner, at, step, zeros, unroll=max(tuning.UNROLLED_TILE_OPS // len(zeros), 1))
+
+    def _add_product(self, left: Register, right: Register, total: Register) -> Register:
+        b = self.context.b
+        if self.dtype.is_float:
+            return b.apply("fma", left, right, total)
+        return b.apply("add", b.apply("mul", left, right), total)
 
     def _with_prefetching(
         self,

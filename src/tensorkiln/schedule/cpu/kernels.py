@@ -9,7 +9,7 @@ from tensorkiln.base.options import Options
 from tensorkiln.base.targets import CpuTarget
 from tensorkiln.ir.externs import ExternKind
 from tensorkiln.ir.graph import Invoke
-from tensorkiln.ir.index import Index, Var, estimate, total
+from tensorkiln.ir.index import Index, Var, estimate, is_at_most, total
 from tensorkiln.ir.kernel import Kernel, Kind, Stage
 from tensorkiln.ir.loops import Procedure
 from tensorkiln.ir.loops_builder import LoopsBuilder
@@ -19,10 +19,12 @@ from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.attention import attend_in_parallel
 from tensorkiln.schedule.cpu.borders import map_in_parallel
 from tensorkiln.schedule.cpu.contractions import ContractSchedule
-from tensorkiln.schedule.cpu.maps import MapSchedule
-from tensorkiln.schedule.cpu.nests import Span, size_of, whole
+from tensorkiln.schedule.cpu.interleaving import short_spans, unrolled
+from tensorkiln.schedule.cpu.maps import MapSchedule, is_interleaved
+from tensorkiln.schedule.cpu.narrow_tiles import NarrowSchedule
+from tensorkiln.schedule.cpu.nests import Span, points, size_of, whole
 from tensorkiln.schedule.cpu.operands import is_unpacked
-from tensorkiln.schedule.cpu.orienting import choose_roles
+from tensorkiln.schedule.cpu.orienting import choose_roles, orientations
 from tensorkiln.schedule.cpu.parallel_reductions import reduce_in_parallel
 from tensorkiln.schedule.cpu.pieces import cut_at_conditions
 from tensorkiln.schedule.cpu.point import Context
@@ -53,7 +55,8 @@ def schedule_kernel(
 
 
 def _run_kernel(context: Context, kernel: Kernel, options: Options) -> None:
-    b, stages = context.b, (piece for stage in kernel.stages for piece in cut_at_conditions(stage))
+    b = context.b
+    stages = (piece for stage in kernel.stages for piece in cut_at_conditions(stage, context.target))
     if kernel.invocation:
         _run_invocation(b, kernel.invocation)
     elif kernel.axes:
@@ -71,9 +74,10 @@ def _run_kernel(context: Context, kernel: Kernel, options: Options) -> None:
 
 def _run_stage(context: Context, stage: Stage) -> None:
     """A whole stage, on all the threads if that pays."""
+    stage = _as_a_map(context, stage) or stage
     match stage.kind:
         case Kind.MAP:
-            map_in_parallel(context, cut_at_conditions(stage))
+            map_in_parallel(context, cut_at_conditions(stage, context.target))
         case Kind.REDUCE:
             reduce_in_parallel(context, stage)
         case Kind.CONTRACT:
@@ -88,14 +92,30 @@ def _run_stage(context: Context, stage: Stage) -> None:
             sort_in_parallel(context, stage)
 
 
+def _as_a_map(context: Context, stage: Stage) -> Stage | None:
+    """Short sums for the fields of many records, as in products of small matrices, are unrolled."""
+    terms = size_of(inner := whole(stage.inner))
+    if stage.kind not in (Kind.REDUCE, Kind.CONTRACT) or stage.words or not isinstance(terms, int):
+        return None
+    if terms > tuning.WIDEST_RECORD or not (short := short_spans(whole(stage.axes), stage.stores)):
+        return None
+    found = unrolled(as_reduction(stage) if stage.kind is Kind.CONTRACT else stage, inner)
+    # With so little for each row, a tile would spend most of its time on handing the sums over.
+    is_slight = stage.kind is Kind.CONTRACT and len(short) == 1 and terms * points(short) <= tuning.SLIGHT_ROW
+    ways = ["unrolled"] * bool(
+        (is_slight and orientations(context, stage)) or is_interleaved(found, context.target)
+    )
+    return found if context.chooser.by_rule("its short sums", *ways, "in loops") == "unrolled" else None
+
+
 def _run_contraction(context: Context, stage: Stage) -> None:
     roles = word_roles(stage) if stage.words else choose_roles(context, stage)
     if roles is None:
         reduce_in_parallel(context, as_reduction(stage))
         return
-    schedule = partial(
-        WordSchedule if stage.words else ContractSchedule, context, stage, roles, is_parallel=True
-    )
+    is_narrow = is_at_most(2 * size_of(whole(roles.columns)), context.lanes_of(roles.left.dtype))
+    kind = WordSchedule if stage.words else NarrowSchedule if is_narrow else ContractSchedule
+    schedule = partial(kind, context, stage, roles, is_parallel=True)
     spare = size_of(whole(roles.rows)) - tuning.FEW_ROWS - 1
     if isinstance(spare, int) or not (stage.words or is_unpacked(roles.right)):
         schedule().run()

@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.base.options import Options
+from tensorkiln.base.targets import CpuTarget
 from tensorkiln.ir.index import Index, Sum, Var, bounds, ceil_divide, estimate, minimum, stride_of, substitute
-from tensorkiln.ir.kernel import Store, load
+from tensorkiln.ir.kernel import Stage, Store, load
 from tensorkiln.ir.loops import Register
 from tensorkiln.ir.loops_builder import LoopsBuilder, State
 from tensorkiln.ir.scalar import Buffer, Expr
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.interleaving import can_interleave, store_interleaved
+from tensorkiln.schedule.cpu.interleaving import shares_of, short_spans, store_interleaved
 from tensorkiln.schedule.cpu.narrowing import changing
 from tensorkiln.schedule.cpu.nests import Span, block_of, nest, points, size_of, vector_loop, whole
 from tensorkiln.schedule.cpu.point import SCALAR, Binding, Context, Lanes, Point
+from tensorkiln.schedule.cpu.records import is_shuffled
 from tensorkiln.schedule.cpu.tasks import in_parallel, in_strips
 from tensorkiln.schedule.cpu.vectorising import Body, Vectors, fit_lanes, vector_costs
 from tensorkiln.schedule.powers import power_of_two_below
@@ -30,6 +32,7 @@ _STRIP = 512
 # Beyond L2, a tile is a whole band, and so wide that the other operands and the result stream along it.
 _LARGE_BYTES = 8 << 20
 _LARGE_WIDTH = 256
+_WIDE_RECORD_MARGIN = 0.5
 
 _Tile: TypeAlias = Callable[[Span, Span], None]  # Takes the rows and the columns.
 
@@ -38,7 +41,7 @@ class MapChoice(NamedTuple):
     var: Var | None
     lanes: int
     across: Var | None = None  # The axis along which loads run that are transposed in tiles.
-    short: Span | None = None  # An innermost axis that is unrolled.
+    short: tuple[Span, ...] = ()  # Innermost axes that are unrolled.
 
     def __str__(self) -> str:
         tiles = f", transposing tiles across {self.across.name}" if self.across else ""
@@ -49,11 +52,23 @@ def _transposed(body: Body, var: Var | None, across: Var | None) -> list[Expr]:
     return [node for node in body.loads if body.is_transposed(node, var, across)] if var and across else []
 
 
+def _interleaving(target: CpuTarget, body: Body, spans: Sequence[Span]) -> tuple[MapChoice, float] | None:
+    if not (short := short_spans(spans, body.stores)):
+        return None
+    along, width, shares = spans[-len(short) - 1], points(short), shares_of(body, short)
+    lanes, share = fit_lanes(along, body.native_lanes(along.var, target))
+    ops = width * sum(node.cost * part for node, part in shares.items())
+    if not is_shuffled(width, lanes) or (width > tuning.SHORT_RECORD and ops > tuning.RECORD_OPS):
+        return None
+    cycles = body.cycles(along.var, lanes, shares=shares, is_masked=estimate(along.length) < lanes)
+    return MapChoice(along.var, lanes, short=short), (cycles + 1) * share
+
+
 def _candidates(
-    context: Context, body: Body, spans: Sequence[Span], runs: int
+    target: CpuTarget, body: Body, spans: Sequence[Span], runs: int
 ) -> tuple[MapChoice, dict[MapChoice, float]]:
     """The best, and each one's cycles for a point."""
-    vectors, vector_cycles = vector_costs(body, spans, context.target, may_tile=True)
+    vectors, vector_cycles = vector_costs(body, spans, target, may_tile=True)
     choices: dict[Vectors, MapChoice] = {}
     for each in vector_cycles:
         counts = {x.var: len(_transposed(body, each.var, x.var)) for x in spans if x.length != 1}
@@ -61,22 +76,28 @@ def _candidates(
             *each, max(counts, key=counts.__getitem__) if any(counts.values()) else None
         )
     best, costs = choices[vectors], {choices[each]: cycles for each, cycles in vector_cycles.items()}
-    if can_interleave(spans, body.stores):
-        along = spans[-2]
-        lanes, share = fit_lanes(along, body.native_lanes(along.var, context.target))
-        interleaved = MapChoice(along.var, lanes, short=spans[-1])
-        costs[interleaved] = (body.cycles(along.var, lanes, stores_densely=True) + 1) * share
-        best = min(best, interleaved, key=costs.__getitem__)
+    if found := _interleaving(target, body, spans):
+        interleaved, costs[interleaved] = found
+        # Wide records make long code, so they must be far better.
+        margin = 1 if points(interleaved.short) <= tuning.SHORT_RECORD else _WIDE_RECORD_MARGIN
+        best = interleaved if costs[interleaved] < costs[best] * margin else best
     is_long_chain = body.ops >= tuning.PAIRED_OPS and (
         runs * points(spans) >= tuning.PAIRED_POINTS
         or isinstance(size_of(whole([x.var for x in spans])), Sum)
     )
-    if is_long_chain and best.var is not None and best.across is None and best.short is None:
+    if is_long_chain and best.var is not None and best.across is None and not best.short:
         along = next(span for span in spans if span.var == best.var)
         if estimate(along.length) >= 8 * best.lanes:
             single, best = best, best._replace(lanes=2 * best.lanes)
             costs[best] = costs[single]
     return best, costs
+
+
+def is_interleaved(stage: Stage, target: CpuTarget) -> bool:
+    spans = whole(stage.axes)
+    return bool(
+        short_spans(spans, stage.stores) and _candidates(target, Body((), stage.stores), spans, 1)[0].short
+    )
 
 
 class MapSchedule:
@@ -87,7 +108,7 @@ class MapSchedule:
         self.context = context
         self.stores = stores
         self.body = Body((), stores)
-        best, costs = _candidates(context, self.body, spans, runs)
+        best, costs = _candidates(context.target, self.body, spans, runs)
         self.choice = context.chooser.decide(f"map into {written_by(stores)}", best, costs)
         self.cycles, self.across, self.short = costs[self.choice], self.choice.across, self.choice.short
         self.transposed = _transposed(self.body, self.choice.var, self.across)
@@ -99,7 +120,7 @@ class MapSchedule:
 
     def run_as_told(self, spans: Sequence[Span], options: Options) -> None:
         """As on a GPU, a tile is a task, and the unroll factor is how much each lane does in one trip."""
-        if options.unroll and self.choice.var is not None and self.across is None and self.short is None:
+        if options.unroll and self.choice.var is not None and self.across is None and not self.short:
             vectors = min(power_of_two_below(options.unroll), tuning.MOST_UNROLLED_VECTORS)
             lanes = self.body.native_lanes(self.choice.var, self.context.target)
             self.choice = self.choice._replace(lanes=min(lanes, self.choice.lanes) * vectors)
@@ -111,7 +132,7 @@ class MapSchedule:
         """Each task gives `also` its spans."""
         # The axes of a tile go last, so that a task never gets a single row of one.
         ordered = sorted(spans, key=lambda span: (span.var == self.choice.var, span.var == self.across))
-        uncut = [self.short] if self.short else ordered[-1:] if self.across else []
+        uncut = list(self.short) if self.short else ordered[-1:] if self.across else []
         divided = [span for span in ordered if span not in uncut]
         cycles = self.cycles * points(uncut)
 
@@ -134,7 +155,7 @@ class MapSchedule:
             spans = changing(self.context, self.stores, spans, binding or {}, self.grain)
         by_var = {span.var: span for span in spans}
         along = by_var.get(self.choice.var) if self.choice.var else None
-        inside = (self.choice.var, self.across, self.short and self.short.var)
+        inside = (self.choice.var, self.across, *(span.var for span in self.short))
         outer = [span for span in spans if span.var not in inside]
 
         def body(at: Binding, state: State) -> State:

@@ -70,6 +70,10 @@ def _is_plain(operand: Expr) -> bool:
     return isinstance(operand.op, Access) and not operand.op.guards
 
 
+def is_dense_along(operand: Expr, var: Var) -> bool:
+    return _is_plain(operand) and not operand.operands and stride_of(operand.access.index, var) == 1
+
+
 def is_better_transposed(
     left: Expr, right: Expr, row: Var, column: Var, inner: Sequence[Var], lanes: int
 ) -> bool:

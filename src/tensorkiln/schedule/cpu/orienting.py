@@ -35,7 +35,7 @@ def orientations(context: Context, stage: Stage) -> dict[str, Roles]:
         # A few columns, such as an image's colours, would leave most lanes idle.
         turned = Roles([axis for axis in batch if axis not in others], others, rows, right, left)
         return {"its transpose, in tiles": turned, "in tiles": roles}
-    if not columns or (points(whole(columns)) < 4 and points(whole(stage.inner)) >= 4 * lanes):
+    if not columns or (points(whole(columns)) < 3 and points(whole(stage.inner)) >= 4 * lanes):
         return {}
     # In one panel, a reduction would have too few sums under way to hide their latency.
     if not rows and not is_in_narrow_panels(right, columns, lanes):

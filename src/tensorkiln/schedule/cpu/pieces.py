@@ -7,11 +7,14 @@ from dataclasses import replace
 from functools import reduce
 
 from tensorkiln.base.dtypes import DType
+from tensorkiln.base.targets import CpuTarget
 from tensorkiln.ir.index import Binary, Index, Var, atoms_in, bounds, leaves, minimum, stride_of, substitute
 from tensorkiln.ir.kernel import Kind, Stage, load
 from tensorkiln.ir.scalar import Access, Expr, Holds, constant, rewrite, walk
 from tensorkiln.schedule.cpu import tuning
-from tensorkiln.schedule.cpu.nests import Span
+from tensorkiln.schedule.cpu.interleaving import short_spans
+from tensorkiln.schedule.cpu.maps import is_interleaved
+from tensorkiln.schedule.cpu.nests import Span, whole
 from tensorkiln.schedule.cpu.vectorising import Body
 
 # Every piece repeats the ops around the choice, so long stages are not cut finely.
@@ -20,7 +23,7 @@ _REPEATED_OPS = 400
 _NARROW = 8
 
 
-def cut_at_conditions(stage: Stage, budget: int = _REPEATED_OPS) -> list[Stage]:
+def cut_at_conditions(stage: Stage, target: CpuTarget, budget: int = _REPEATED_OPS) -> list[Stage]:
     if stage.kind is not Kind.MAP:
         return [stage]
     for position, axis in enumerate(stage.axes):
@@ -28,12 +31,15 @@ def cut_at_conditions(stage: Stage, budget: int = _REPEATED_OPS) -> list[Stage]:
         if len(edges) <= 2:
             continue
         is_narrow = position == len(stage.axes) - 1 and edges[-1] < _NARROW and len(stage.axes) > 1
-        if is_narrow and (len(edges) <= 3 or edges[-1] <= tuning.SHUFFLED_STRIDE):
+        is_field = any(x.var == axis for x in short_spans(whole(stage.axes), stage.stores))
+        if is_field and is_interleaved(stage, target):
+            continue
+        if is_narrow and (len(edges) <= 3 or (edges[-1] <= tuning.SHORT_RECORD and not is_field)):
             continue
         pieces = _cut(stage, position, edges)
         if sum(map(_length, pieces)) <= max(budget, 2 * _length(stage)):
             share = budget // len(pieces)
-            return [part for piece in pieces for part in cut_at_conditions(piece, share)]
+            return [part for piece in pieces for part in cut_at_conditions(piece, target, share)]
     return [stage]
 
 

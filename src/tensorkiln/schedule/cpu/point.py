@@ -28,7 +28,7 @@ from tensorkiln.ir.scalar import (
     walk,
 )
 from tensorkiln.schedule.choosing import Chooser
-from tensorkiln.schedule.cpu import tuning
+from tensorkiln.schedule.cpu.records import field_of, is_shuffled
 from tensorkiln.schedule.stages import is_zero_or_one
 
 Binding: TypeAlias = Mapping[Var, Index]  # The kernel's variables in terms of the loops' own.
@@ -223,11 +223,11 @@ class Point:
         mask = self._both(self.lanes.mask, varying)
         if isinstance(stride, Sum) and is_zero_or_one(stride) and not guards:
             return self._load_or_splat(pointer, b.holds(stride - 1))
-        is_shuffled = mask is None and isinstance(stride, int) and 1 < stride <= tuning.SHUFFLED_STRIDE
+        is_strided = mask is None and is_shuffled(stride, count)
         if not (
             stride == 1
             or (stride == 0 and varying is None)
-            or (uniform is None and (stride == -1 or is_shuffled))
+            or (uniform is None and (stride == -1 or is_strided))
         ):
             operands = [pointer, self._offsets(rest, offset), self._mask_or_all(self._both(mask, uniform))]
             return b.pure("gather", operands, buffer.dtype, count, reads_memory=True)
@@ -243,7 +243,8 @@ class Point:
         if stride == -1:
             return self._reversed(b.load(b.address(pointer, 1 - count), count, mask and self._reversed(mask)))
         assert isinstance(stride, int)
-        return self._load_strided(pointer, stride)
+        field = None if offset else self._load_field(buffer, substitute(index, self.binding) - rest, stride)
+        return field or self._load_strided(pointer, stride)
 
     def _load_in_pieces(self, pointer: Register, used: int) -> Register:
         """The same pieces in which it was stored."""
@@ -266,21 +267,22 @@ class Point:
     def _reversed(self, x: Register) -> Register:
         return self.b.shuffle(x, x, range(x.lanes - 1, -1, -1))
 
+    def _load_field(self, buffer: Buffer, first: Index, width: int) -> Register | None:
+        """If the buffer holds whole records, all their fields come from the same loads."""
+        b, count, field = self.b, self.lanes.count, first % width
+        if not isinstance(field, int) or buffer.size % width != 0:
+            return None
+        places = (b.address(self.context.pointers[buffer], first - field + n * count) for n in range(width))
+        return field_of(b, [b.load(place, count) for place in places], field)
+
     def _load_strided(self, pointer: Register, stride: int) -> Register:
-        """Reads whole vectors and picks from them. The last is moved back, to end at the last element."""
-        b, count = self.b, self.lanes.count
-        wanted = [lane * stride for lane in range(count)]
-        result = b.load(pointer, count)
-        picks = [at if at < count else 0 for at in wanted]
-        for number in range(1, stride):
-            start = min(number * count, wanted[-1] + 1 - count)
-            picks = [
-                count + at - start if start <= at < start + count else old
-                for at, old in zip(wanted, picks, strict=True)
-            ]
-            result = b.shuffle(result, b.load(b.address(pointer, start), count), picks)
-            picks = list(range(count))
-        return result
+        """The last vectors are moved back, to end at the last element."""
+        b, count, vectors = self.b, self.lanes.count, []
+        for start in range(0, stride * count, count):
+            back = max(start - (count - 1) * (stride - 1), 0)
+            x = b.load(b.address(pointer, start - back), count)
+            vectors.append(b.shuffle(x, x, [(lane + back) % count for lane in range(count)]))
+        return field_of(b, vectors, 0)
 
     def write(self, buffer: Buffer, index: Index, value: Register, offset: Register | None = None) -> None:
         b, count, mask = self.b, self.lanes.count, self.lanes.mask

@@ -94,7 +94,8 @@ class ReduceSchedule:
             if span.length == 1:
                 continue
             lanes, share = fit_lanes(span, self.step.native_lanes(span.var, target))
-            cycles, choice = self.step.cycles(span.var, lanes) * share * length, ReduceChoice(span.var, lanes)
+            step = self.step.cycles(span.var, lanes, is_masked=estimate(span.length) < lanes)
+            cycles, choice = step * share * length, ReduceChoice(span.var, lanes)
             if span not in inner:
                 costs[choice] = cycles + self.finish.cycles(span.var, lanes) * share
                 continue

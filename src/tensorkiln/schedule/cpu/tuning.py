@@ -53,8 +53,15 @@ PAIRED_POINTS = 24 * 1024
 # The most that a caller's unroll factor widens a vector: more would only spill.
 MOST_UNROLLED_VECTORS = 8
 
-# The widest stride that is read as whole vectors and shuffled, rather than gathered.
-SHUFFLED_STRIDE = 4
+# Records this short are read and written as whole vectors, and shuffled, on any target.
+SHORT_RECORD = 4
+# So are wider ones if a vector holds one, and if there are so many, which pays for the longer code.
+WIDEST_RECORD = 16
+MANY_RECORDS = 64
+# Their ops are repeated for each field, up to this many. A short sum counts once for each of its terms.
+RECORD_OPS = 512
+# A product with so few multiply-adds in a row is a map.
+SLIGHT_ROW = 48
 
 # Threads share a line this long of a sort or a scan, unless there are more lines than this.
 LONG_SORT_LENGTH = 16 * 1024
@@ -105,6 +112,8 @@ MANY_UPDATES = 64 * 1024
 # A small buffer has up to so many copies instead, if they add no more than this part to the work.
 SCATTER_COPIES = 64
 COPYING_SHARE = 1 / 32
+# With few columns, a vector holds several terms, if there are enough to pay for adding those up.
+SIDE_BY_SIDE_TERMS = 16
 # A very short sum is unrolled, up to this many multiply-adds.
 UNROLLED_TILE_OPS = 64
 # So is a group of words.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorkiln.base.targets import CpuTarget
@@ -13,12 +13,14 @@ from tensorkiln.ir.scalar import Access, Argument, Expr, walk
 from tensorkiln.schedule.cpu import tuning
 from tensorkiln.schedule.cpu.nests import Span
 from tensorkiln.schedule.cpu.point import Context
+from tensorkiln.schedule.cpu.records import is_shuffled
 from tensorkiln.schedule.powers import power_of_two_above
 from tensorkiln.schedule.stages import is_zero_or_one, lane_stride
 
 _GATHER_CYCLES_PER_LANE = 2.0
 _SCATTER_CYCLES_PER_LANE = 3.0
 _TRANSPOSE_CYCLES = 5.0
+_SHARED_FIELD_CYCLES = 4  # If all of a record's fields are read, they share most of their shuffles.
 
 
 class Vectors(NamedTuple):
@@ -68,41 +70,54 @@ class Body:
             return False
         stride = lane_stride(node.access.index, var, 8)
         return (
-            stride is not None
-            and abs(estimate(stride)) > tuning.SHUFFLED_STRIDE
-            and estimate(other.extent) >= 4
+            stride is not None and abs(estimate(stride)) > tuning.SHORT_RECORD and estimate(other.extent) >= 4
         )
 
     def cycles(
-        self, var: Var | None, lanes: int, tiled: Sequence[Var] = (), *, stores_densely: bool = False
+        self,
+        var: Var | None,
+        lanes: int,
+        tiled: Sequence[Var] = (),
+        *,
+        shares: Mapping[Expr, float] | None = None,
+        is_masked: bool = False,
     ) -> float:
-        """For one vector. Loads that run along one of `tiled` are transposed rather than gathered."""
+        """For one vector. Loads that run along one of `tiled` are transposed rather than gathered.
+
+        With `shares`, the stores are interleaved, and only that share of the points computes each node.
+        """
         if var is None:
             return 1 + (self.ops + len(self.loads) + len(self.stores)) / 2
         cycles = 1.0
         for node in self.nodes:
             if var not in self.depends[node]:
-                cycles += 0.1
+                own = 0.1
             elif isinstance(node.op, Access):
-                stride = lane_stride(node.access.index, var, lanes)
-                if node.operands and var in self.depends[node.operands[0]]:
-                    stride = None
-                if stride in (0, 1, -1) or (isinstance(stride, int) and 0 < stride <= tuning.SHUFFLED_STRIDE):
-                    cycles += abs(estimate(stride)) or lanes
-                elif is_zero_or_one(stride):
-                    cycles += 2
-                elif any(self.is_transposed(node, var, other) for other in tiled):
-                    cycles += _TRANSPOSE_CYCLES
-                else:
-                    cycles += lanes * _GATHER_CYCLES_PER_LANE + 4
+                own = self._load_cycles(node, var, lanes, tiled, is_masked, are_shared=bool(shares))
             else:
-                cycles += node.cost * 0.7 if node.operands else 1
+                own = node.cost * 0.7 if node.operands else 1
+            cycles += own * shares[node] if shares else own
         for store in self.stores:
             is_dense = (
                 lane_stride(store.index, var, lanes) in (1, -1) and var not in self.depends[store.offset]
             )
-            cycles += 2 if is_dense or stores_densely else lanes * _SCATTER_CYCLES_PER_LANE + 4
+            cycles += 2 if is_dense or shares else lanes * _SCATTER_CYCLES_PER_LANE + 4
         return cycles
+
+    def _load_cycles(
+        self, node: Expr, var: Var, lanes: int, tiled: Sequence[Var], is_masked: bool, *, are_shared: bool
+    ) -> float:
+        is_indirect = node.operands and var in self.depends[node.operands[0]]
+        stride = None if is_indirect else lane_stride(node.access.index, var, lanes)
+        if stride in (0, 1, -1):
+            return 1 if stride else lanes
+        if is_zero_or_one(stride):
+            return 2
+        if any(self.is_transposed(node, var, other) for other in tiled):
+            return _TRANSPOSE_CYCLES
+        if stride is not None and is_shuffled(stride, lanes) and not is_masked:
+            return min(estimate(stride), _SHARED_FIELD_CYCLES) if are_shared else estimate(stride)
+        return lanes * _GATHER_CYCLES_PER_LANE + 4
 
 
 def fit_lanes(span: Span, native: int) -> tuple[int, float]:
@@ -121,7 +136,8 @@ def vector_costs(
     for span in reversed(spans):
         if span.length != 1:
             lanes, share = fit_lanes(span, body.native_lanes(span.var, target))
-            costs[candidate := Vectors(span.var, lanes)] = body.cycles(span.var, lanes, tiled) * share
+            cycles = body.cycles(span.var, lanes, tiled, is_masked=estimate(span.length) < lanes)
+            costs[candidate := Vectors(span.var, lanes)] = cycles * share
             # An inner axis keeps its place unless another is clearly better: it also streams through memory.
             if costs[candidate] < costs[best] * (1 if best.var is None else 0.8):
                 best = candidate
