@@ -15,7 +15,7 @@ from tensorkiln.runtime.cpu import this_machine
 from tests.support.guard_pages import guarded
 from tests.support.jax_programs import assert_near, compiled, export, lower, normal, widen
 
-HERE = [*this_machine().extended_targets, *this_machine().targets]
+HERE = [name for name, target in RANKED_TARGETS.items() if this_machine().runs(target)]
 runnable = pytest.mark.parametrize("target", HERE)
 BF16 = ml_dtypes.bfloat16
 
